@@ -1,0 +1,165 @@
+//! Commands as CUDA calls.
+
+use std::{ffi::c_void, ptr};
+
+use cudarc::driver::sys::{self, CUmem_advise as Advise, CUmemorytype};
+use smallvec::SmallVec;
+
+use super::{
+    Cuda,
+    library::{check, cu},
+};
+use crate::{
+    Error, Kind, Result,
+    driver::{Advice, Command, Helper, Place, RawStream, Side},
+};
+
+/// `CU_DEVICE_CPU`.
+const CPU: sys::CUdevice = -1;
+
+fn address(place: Place) -> sys::CUdeviceptr {
+    place.address() as u64
+}
+
+impl Cuda {
+    /// The context must be current. The conditions of `Driver::submit` apply.
+    #[inline]
+    pub(super) unsafe fn enqueue(&self, stream: sys::CUstream, command: Command<'_>) -> Result<()> {
+        // SAFETY: each arm passes on places, lengths and fences that the caller vouches for.
+        unsafe {
+            match command {
+                Command::Mark | Command::Publish { .. } | Command::Unmap { .. } => Ok(()),
+                Command::Await(fence) => cu!(cuStreamWaitEvent(stream, fence.handle as _, 0)),
+                Command::Copy { dst, src, len } => match (dst.kind, src.kind) {
+                    (Kind::Cuda, Kind::Host | Kind::CudaPinned) => {
+                        cu!(cuMemcpyHtoDAsync_v2(address(dst), src.pointer(), len, stream))
+                    }
+                    (Kind::Host | Kind::CudaPinned, Kind::Cuda) => {
+                        cu!(cuMemcpyDtoHAsync_v2(dst.pointer(), address(src), len, stream))
+                    }
+                    _ => cu!(cuMemcpyAsync(address(dst), address(src), len, stream)),
+                },
+                Command::CopyRows { dst, src, width, rows } => {
+                    cu!(cuMemcpy2DAsync_v2(&rows_of(dst, src, width, rows), stream))
+                }
+                Command::Fill { dst, len, pattern } => match *pattern {
+                    [a, b, c, d] => {
+                        let value = u32::from_ne_bytes([a, b, c, d]);
+                        cu!(cuMemsetD32Async(address(dst), value, len / 4, stream))
+                    }
+                    [a, b] => {
+                        let value = u16::from_ne_bytes([a, b]);
+                        cu!(cuMemsetD16Async(address(dst), value, len / 2, stream))
+                    }
+                    _ => cu!(cuMemsetD8Async(address(dst), pattern[0], len, stream)),
+                },
+                Command::Helper { kernel, memory, values, groups } => {
+                    self.launch_helper(stream, kernel, memory, values, groups)
+                }
+                Command::Migrate { at, len, to } if self.migrates(at) => {
+                    let status = (self.library.prefetch)(address(at), len, self.side(to), stream);
+                    check("cuMemPrefetchAsync", status)
+                }
+                Command::Migrate { .. } => Ok(()),
+                Command::Advise { at, len, advice } => self.advise(at, len, advice),
+                Command::Custom(calls) => calls(RawStream(stream as usize)),
+            }
+        }
+    }
+
+    fn migrates(&self, place: Place) -> bool {
+        place.kind == Kind::CudaManaged && self.pages_on_demand
+    }
+
+    fn side(&self, side: Side) -> sys::CUdevice {
+        if side == Side::Host { CPU } else { self.device }
+    }
+
+    unsafe fn advise(&self, at: Place, len: usize, advice: Advice) -> Result<()> {
+        let send = |value: u32, device| {
+            // SAFETY: the range is live, and the driver checks the value.
+            check("cuMemAdvise", unsafe { (self.library.advise)(address(at), len, value, device) })
+        };
+        let here = |value: Advise| send(value as u32, self.device);
+        match advice {
+            Advice::Raw(value) => send(value, self.device),
+            _ if !self.migrates(at) => Ok(()),
+            Advice::ReadMostly => here(Advise::CU_MEM_ADVISE_SET_READ_MOSTLY),
+            Advice::Prefer(side) => {
+                send(Advise::CU_MEM_ADVISE_SET_PREFERRED_LOCATION as u32, self.side(side))
+            }
+            Advice::AccessedByDevice => here(Advise::CU_MEM_ADVISE_SET_ACCESSED_BY),
+            Advice::Normal => {
+                here(Advise::CU_MEM_ADVISE_UNSET_READ_MOSTLY)?;
+                here(Advise::CU_MEM_ADVISE_UNSET_PREFERRED_LOCATION)?;
+                here(Advise::CU_MEM_ADVISE_UNSET_ACCESSED_BY)
+            }
+        }
+    }
+
+    unsafe fn launch_helper(
+        &self,
+        stream: sys::CUstream,
+        kernel: Helper,
+        memory: &[Place],
+        values: &[u64],
+        groups: usize,
+    ) -> Result<()> {
+        let (Some(Some(functions)), Ok(groups), Ok(group)) =
+            (self.helpers.get(), u32::try_from(groups), u32::try_from(Helper::GROUP))
+        else {
+            return Err(Error::unsupported("the helper kernels cannot run"));
+        };
+        let function = functions[kernel as usize] as sys::CUfunction;
+        let mut arguments: SmallVec<[*mut c_void; 4]> =
+            memory.iter().map(|place| (&raw const place.base).cast_mut().cast()).collect();
+        arguments.push(values.as_ptr().cast_mut().cast());
+        let arguments = arguments.as_mut_ptr();
+        // SAFETY: the arguments match the kernel, and the driver copies them before it returns.
+        unsafe {
+            cu!(cuLaunchKernel(
+                function,
+                groups,
+                1,
+                1,
+                group,
+                1,
+                1,
+                0,
+                stream,
+                arguments,
+                ptr::null_mut()
+            ))
+        }
+    }
+}
+
+fn rows_of(
+    (dst, dst_pitch): (Place, usize),
+    (src, src_pitch): (Place, usize),
+    width: usize,
+    rows: usize,
+) -> sys::CUDA_MEMCPY2D {
+    let memory_type = |place: Place| match place.kind {
+        Kind::Host | Kind::CudaPinned => CUmemorytype::CU_MEMORYTYPE_HOST,
+        _ => CUmemorytype::CU_MEMORYTYPE_UNIFIED,
+    };
+    sys::CUDA_MEMCPY2D {
+        srcXInBytes: 0,
+        srcY: 0,
+        srcMemoryType: memory_type(src),
+        srcHost: src.pointer(),
+        srcDevice: address(src),
+        srcArray: ptr::null_mut(),
+        srcPitch: src_pitch,
+        dstXInBytes: 0,
+        dstY: 0,
+        dstMemoryType: memory_type(dst),
+        dstHost: dst.pointer(),
+        dstDevice: address(dst),
+        dstArray: ptr::null_mut(),
+        dstPitch: dst_pitch,
+        WidthInBytes: width,
+        Height: rows,
+    }
+}

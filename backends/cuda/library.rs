@@ -1,0 +1,113 @@
+//! Loading the driver, and its error codes.
+//!
+//! cudarc panics on a missing library or symbol, so both are probed here before any call to it.
+
+use std::ffi::{CStr, c_int};
+
+use cudarc::driver::sys;
+
+use crate::{DriverCode, Error, Result};
+
+/// The oldest driver that has every call that we make.
+const OLDEST_VERSION: c_int = 11040;
+
+/// Calls a function of cudarc's `sys`, and names it in the error.
+macro_rules! cu {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::backends::cuda::library::check(
+            stringify!($function),
+            cudarc::driver::sys::$function($($argument),*) as i32,
+        )
+    };
+}
+pub(crate) use cu;
+
+/// The calls that CUDA 13 renamed, in the first form, which every driver still exports.
+pub(crate) struct Library {
+    pub(crate) prefetch: unsafe extern "C" fn(u64, usize, sys::CUdevice, sys::CUstream) -> c_int,
+    pub(crate) advise: unsafe extern "C" fn(u64, usize, u32, sys::CUdevice) -> c_int,
+    pub(crate) elapsed: unsafe extern "C" fn(*mut f32, usize, usize) -> c_int,
+    pub(crate) version: c_int,
+}
+
+/// The driver's library, found in the order in which cudarc looks, and never unloaded.
+pub(crate) fn shared_object() -> Result<&'static libloading::Library, String> {
+    static LOADED: std::sync::OnceLock<Result<libloading::Library, String>> =
+        std::sync::OnceLock::new();
+    let name = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+    // SAFETY: the CUDA driver's initialisers have no conditions.
+    let load = |name: &str| unsafe { libloading::Library::new(name) };
+    let loaded = LOADED.get_or_init(|| {
+        load("libcuda.so")
+            .or_else(|_| load(name))
+            .map_err(|_| format!("{name} could not be loaded"))
+    });
+    loaded.as_ref().map_err(String::clone)
+}
+
+/// `F` must be the function's type.
+pub(crate) unsafe fn symbol<F: Copy>(name: &str) -> Result<F, String> {
+    // SAFETY: the caller gives the type, and the library is never unloaded.
+    let symbol = unsafe { shared_object()?.get::<F>(name) };
+    symbol.map(|function| *function).map_err(|_| format!("the driver is too old: it has no {name}"))
+}
+
+impl Library {
+    pub(super) fn start() -> Result<Self, String> {
+        let mut version = 0;
+        // SAFETY: each type is the one in `cuda.h`, and the calls write only `version`.
+        unsafe {
+            let status = symbol::<unsafe extern "C" fn(u32) -> c_int>("cuInit")?(0);
+            if status != 0 {
+                return Err(describe("cuInit", status).to_string());
+            }
+            symbol::<unsafe extern "C" fn(*mut c_int) -> c_int>("cuDriverGetVersion")?(
+                &raw mut version,
+            );
+            if version < OLDEST_VERSION {
+                return Err(format!("the driver is too old: it gives {}", version_name(version)));
+            }
+            Ok(Self {
+                prefetch: symbol("cuMemPrefetchAsync")?,
+                advise: symbol("cuMemAdvise")?,
+                elapsed: symbol("cuEventElapsedTime")?,
+                version,
+            })
+        }
+    }
+}
+
+pub(super) fn version_name(version: c_int) -> String {
+    format!("CUDA {}.{}", version / 1000, version % 1000 / 10)
+}
+
+#[inline]
+pub(crate) fn check(call: &'static str, status: c_int) -> Result<()> {
+    match status {
+        0 => Ok(()),
+        2 => Err(Error::out_of_memory(describe(call, status))),
+        // The errors that last for the process, and those of a driver or context that is gone.
+        4 | 214 | 220 | 226 | 700 | 702 | 709 | 710 | 714..=719 | 721 | 911 => {
+            Err(Error::lost(describe(call, status)))
+        }
+        _ => Err(Error::driver(describe(call, status))),
+    }
+}
+
+#[cold]
+fn describe(call: &'static str, code: c_int) -> DriverCode {
+    type GetName = unsafe extern "C" fn(c_int, *mut *const std::ffi::c_char) -> c_int;
+    let mut text = std::ptr::null();
+    // SAFETY: the type is the one in `cuda.h`, and a name is a constant of the loaded library.
+    let name = unsafe {
+        match symbol::<GetName>("cuGetErrorName") {
+            Ok(get_name) if get_name(code, &raw mut text) == 0 => {
+                CStr::from_ptr(text).to_str().ok()
+            }
+            _ => None,
+        }
+    };
+    // A toolkit's stub answers every call, this one too, with its own code.
+    let unnamed = if code == 34 { "CUDA_ERROR_STUB_LIBRARY" } else { "an unknown code" };
+    DriverCode { call, name: name.unwrap_or(unnamed), code }
+}

@@ -1,0 +1,87 @@
+//! Allocating and freeing the three kinds of CUDA memory.
+
+use std::{ffi::c_void, ptr};
+
+use cudarc::driver::sys;
+
+use super::{Context, library::cu};
+use crate::{
+    Error, Kind, Result,
+    driver::{Memory, Place},
+};
+
+enum Origin {
+    Device,
+    Pinned,
+    Registered,
+}
+
+struct Owner {
+    context: Context,
+    address: usize,
+    origin: Origin,
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        let Ok(_entered) = self.context.enter() else { return };
+        // SAFETY: the address came from the call that `origin` names, and is released once.
+        unsafe {
+            match self.origin {
+                Origin::Device => sys::cuMemFree_v2(self.address as u64),
+                Origin::Pinned => sys::cuMemFreeHost(self.address as *mut c_void),
+                Origin::Registered => sys::cuMemHostUnregister(self.address as *mut c_void),
+            };
+        }
+    }
+}
+
+fn owned(context: Context, kind: Kind, address: usize, origin: Origin) -> Memory {
+    let owner = Box::new(Owner { context, address, origin });
+    Memory { place: Place::new(kind, address), zeroed: false, owner }
+}
+
+pub(super) fn allocate(context: Context, kind: Kind, len: usize) -> Result<Memory> {
+    let _entered = context.enter()?;
+    if kind == Kind::CudaPinned {
+        let mut host = ptr::null_mut();
+        let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+        // SAFETY: the call writes only the address.
+        unsafe { cu!(cuMemHostAlloc(&raw mut host, len, flags)) }?;
+        return Ok(owned(context, kind, host as usize, Origin::Pinned));
+    }
+    let mut address = 0;
+    if kind == Kind::CudaManaged {
+        // The driver would oversubscribe the card, which can hang it.
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the call writes only the two sizes.
+        unsafe { cu!(cuMemGetInfo_v2(&raw mut free, &raw mut total)) }?;
+        if len > free {
+            return Err(Error::out_of_memory(format!("the card has {free} bytes free")));
+        }
+        let flags = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
+        // SAFETY: the call writes only the address.
+        unsafe { cu!(cuMemAllocManaged(&raw mut address, len, flags)) }?;
+    } else {
+        // SAFETY: the call writes only the address.
+        unsafe { cu!(cuMemAlloc_v2(&raw mut address, len)) }?;
+    }
+    #[expect(clippy::cast_possible_truncation, reason = "unified addresses fit a pointer")]
+    Ok(owned(context, kind, address as usize, Origin::Device))
+}
+
+/// The range must outlive the result.
+pub(super) unsafe fn register(context: Context, address: usize, len: usize) -> Result<Memory> {
+    let _entered = context.enter()?;
+    let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+    // SAFETY: the range is live, by the caller's condition.
+    unsafe { cu!(cuMemHostRegister_v2(address as *mut c_void, len, flags)) }?;
+    let memory = owned(context, Kind::CudaPinned, address, Origin::Registered);
+    let mut on_device = 0;
+    // SAFETY: the range was registered above.
+    unsafe { cu!(cuMemHostGetDevicePointer_v2(&raw mut on_device, address as *mut c_void, 0)) }?;
+    if on_device != address as u64 {
+        return Err(Error::unsupported("the device sees registered memory at another address"));
+    }
+    Ok(memory)
+}

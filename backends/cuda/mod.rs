@@ -1,0 +1,246 @@
+//! CUDA, on each device's primary context, so that pointers work with other libraries.
+
+mod command;
+mod discover;
+pub(crate) mod kernel;
+pub(crate) mod library;
+mod memory;
+
+use std::{
+    ffi::c_void,
+    ptr,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use cudarc::driver::sys;
+pub(crate) use discover::discover;
+use library::{Library, cu};
+
+use crate::{
+    Kind, Result,
+    driver::{Command, DeviceInfo, Driver, Helper, Memory, RawContext, RawFence, RawStream, Then},
+    sync::Mutex,
+};
+
+pub(crate) struct Cuda {
+    info: DeviceInfo,
+    library: Arc<Library>,
+    device: sys::CUdevice,
+    /// Whether managed memory migrates on demand, which prefetch and advice need.
+    pages_on_demand: bool,
+    longest_pitch: usize,
+    context: OnceLock<Context>,
+    helpers: OnceLock<Option<[usize; Helper::NAMES.len()]>>,
+    /// Untimed events, kept because making one costs as much as queueing a copy.
+    spare_events: Mutex<Vec<usize>>,
+}
+
+/// A `CUcontext` that lives as long as the process.
+#[derive(Clone, Copy)]
+pub(crate) struct Context(pub(crate) usize);
+
+/// Puts the caller's own context back when dropped.
+pub(crate) struct Entered(Option<sys::CUcontext>);
+
+impl Context {
+    /// Makes this the thread's current context.
+    #[inline]
+    pub(crate) fn enter(self) -> Result<Entered> {
+        let (ours, mut theirs) = (self.0 as sys::CUcontext, ptr::null_mut());
+        // SAFETY: a `Context` exists only once the driver is started, and is never released.
+        unsafe {
+            cu!(cuCtxGetCurrent(&raw mut theirs))?;
+            if theirs == ours {
+                return Ok(Entered(None));
+            }
+            cu!(cuCtxSetCurrent(ours))?;
+        }
+        Ok(Entered(Some(theirs)))
+    }
+}
+
+impl Drop for Entered {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(theirs) = self.0 {
+            // SAFETY: the context, or null, was current on this thread a moment ago.
+            unsafe { sys::cuCtxSetCurrent(theirs) };
+        }
+    }
+}
+
+impl Cuda {
+    #[inline]
+    fn context(&self) -> Result<Context> {
+        if let Some(context) = self.context.get() {
+            return Ok(*context);
+        }
+        let mut context = ptr::null_mut();
+        // SAFETY: the device came from the driver. Threads that race here get the same context.
+        unsafe { cu!(cuDevicePrimaryCtxRetain(&raw mut context, self.device)) }?;
+        Ok(*self.context.get_or_init(|| Context(context as usize)))
+    }
+
+    #[inline]
+    fn enter(&self) -> Result<Entered> {
+        self.context()?.enter()
+    }
+
+    fn load_helpers(&self) -> Result<[usize; Helper::NAMES.len()]> {
+        const PTX: &str = concat!(include_str!("../kernels/helpers.ptx"), "\0");
+        let _entered = self.enter()?;
+        let mut module = ptr::null_mut();
+        // SAFETY: the text ends in a NUL. The module is never unloaded.
+        unsafe { cu!(cuModuleLoadData(&raw mut module, PTX.as_ptr().cast::<c_void>())) }?;
+        let mut functions = [0; Helper::NAMES.len()];
+        for (slot, name) in functions.iter_mut().zip(Helper::NAMES) {
+            let mut function = ptr::null_mut();
+            // SAFETY: the module was loaded above.
+            unsafe { cu!(cuModuleGetFunction(&raw mut function, module, name.as_ptr())) }?;
+            *slot = function as usize;
+        }
+        Ok(functions)
+    }
+
+    /// The context must be current, and the stream live.
+    unsafe fn record(&self, stream: sys::CUstream, timed: bool) -> Result<RawFence> {
+        let spare = if timed { None } else { self.spare_events.lock().pop() };
+        let mut event = spare.unwrap_or(0) as sys::CUevent;
+        if event.is_null() {
+            let flags = if timed { 0 } else { sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 };
+            // SAFETY: the call only writes the new event.
+            unsafe { cu!(cuEventCreate(&raw mut event, flags)) }?;
+        }
+        let fence = RawFence { handle: event as usize, timed };
+        // SAFETY: the event is ours alone, and the stream is live.
+        unsafe { cu!(cuEventRecord(event, stream)).inspect_err(|_| self.release_fence(fence)) }?;
+        Ok(fence)
+    }
+}
+
+impl Driver for Cuda {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn backend(&self) -> &dyn std::any::Any {
+        self
+    }
+
+    fn open(&self) -> Result<RawContext> {
+        Ok(RawContext { context: self.context()?.0, device: self.device.unsigned_abs() as usize })
+    }
+
+    fn allocate(&self, kind: Kind, len: usize) -> Result<Memory> {
+        memory::allocate(self.context()?, kind, len)
+    }
+
+    unsafe fn import(&self, address: usize, len: usize) -> Result<Memory> {
+        // SAFETY: the caller keeps the range alive for longer than the result.
+        unsafe { memory::register(self.context()?, address, len) }
+    }
+
+    fn create_stream(&self, _timed: bool) -> Result<RawStream> {
+        let _entered = self.enter()?;
+        let mut stream = ptr::null_mut();
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the call only writes the new stream.
+        unsafe { cu!(cuStreamCreate(&raw mut stream, flags)) }?;
+        Ok(RawStream(stream as usize))
+    }
+
+    unsafe fn release_stream(&self, stream: RawStream) {
+        if let Ok(_entered) = self.enter() {
+            // SAFETY: the caller gives up a live stream.
+            unsafe { sys::cuStreamDestroy_v2(stream.0 as sys::CUstream) };
+        }
+    }
+
+    #[inline]
+    unsafe fn submit(
+        &self,
+        stream: RawStream,
+        command: Command<'_>,
+        then: Then,
+    ) -> Result<Option<RawFence>> {
+        let _entered = self.enter()?;
+        let stream = stream.0 as sys::CUstream;
+        // SAFETY: the context is current, and the rest is the caller's condition.
+        unsafe {
+            self.enqueue(stream, command)?;
+            match then {
+                Then::Return => Ok(None),
+                Then::Wait => cu!(cuStreamSynchronize(stream)).map(|()| None),
+                Then::Fence { timed } => self.record(stream, timed).map(Some),
+            }
+        }
+    }
+
+    unsafe fn poll(&self, fence: RawFence) -> Result<bool> {
+        let _entered = self.enter()?;
+        // SAFETY: the caller's event is live.
+        match unsafe { sys::cuEventQuery(fence.handle as sys::CUevent) } {
+            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => library::check("cuEventQuery", status as i32).map(|()| true),
+        }
+    }
+
+    unsafe fn wait(&self, fence: RawFence) -> Result<()> {
+        let _entered = self.enter()?;
+        // SAFETY: the caller's event is live.
+        unsafe { cu!(cuEventSynchronize(fence.handle as sys::CUevent)) }
+    }
+
+    unsafe fn elapsed(&self, from: RawFence, to: RawFence) -> Result<Duration> {
+        let _entered = self.enter()?;
+        let mut millis = 0.0;
+        // SAFETY: the caller's events are live.
+        let status = unsafe { (self.library.elapsed)(&raw mut millis, from.handle, to.handle) };
+        library::check("cuEventElapsedTime", status)?;
+        Ok(Duration::try_from_secs_f64(f64::from(millis) / 1e3).unwrap_or_default())
+    }
+
+    unsafe fn release_fence(&self, fence: RawFence) {
+        if !fence.timed {
+            let mut spare = self.spare_events.lock();
+            if spare.len() < 1024 {
+                return spare.push(fence.handle);
+            }
+        }
+        if let Ok(_entered) = self.enter() {
+            // SAFETY: the caller gives up a live event.
+            unsafe { sys::cuEventDestroy_v2(fence.handle as sys::CUevent) };
+        }
+    }
+
+    fn copies(&self, _: Kind, _: Kind) -> bool {
+        true
+    }
+
+    fn copies_rows(&self, _: Kind, _: Kind, pitch: usize) -> bool {
+        pitch <= self.longest_pitch
+    }
+
+    fn has_helpers(&self) -> bool {
+        self.helpers.get_or_init(|| self.load_helpers().ok()).is_some()
+    }
+
+    fn reaches(&self, peer: RawContext) -> bool {
+        let (Ok(_entered), Ok(device)) = (self.enter(), sys::CUdevice::try_from(peer.device))
+        else {
+            return false;
+        };
+        let mut offered = 0;
+        // SAFETY: the peer is an open CUDA device, whose context is never released.
+        unsafe {
+            sys::cuDeviceCanAccessPeer(&raw mut offered, self.device, device);
+            offered != 0
+                && matches!(
+                    sys::cuCtxEnablePeerAccess(peer.context as sys::CUcontext, 0),
+                    sys::CUresult::CUDA_SUCCESS
+                        | sys::CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED
+                )
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! One thread's copies and fills.
+//!
+//! Each function requires that its pointers are valid for the lengths given, and do not overlap.
+
+use std::ptr;
+
+/// Whether stores go through the cache. Bypassing it saves reading each line before writing it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stores {
+    Cached,
+    /// The storing thread must call [`Stores::finish`] before anything else touches the bytes.
+    Streaming,
+}
+
+impl Stores {
+    #[inline]
+    pub(crate) unsafe fn copy(self, dst: *mut u8, src: *const u8, len: usize) {
+        #[cfg(target_arch = "x86_64")]
+        if self == Stores::Streaming && len >= 4 * x86::LINE {
+            // SAFETY: the caller's condition, and the length covers the unaligned head.
+            return unsafe { x86::stream(dst, src, len) };
+        }
+        // SAFETY: the caller's condition.
+        unsafe { ptr::copy_nonoverlapping(src, dst, len) }
+    }
+
+    #[inline]
+    pub(crate) fn finish(self) {
+        #[cfg(target_arch = "x86_64")]
+        if self == Stores::Streaming {
+            // SAFETY: every x86-64 processor has SSE.
+            unsafe { std::arch::x86_64::_mm_sfence() };
+        }
+    }
+
+    /// Writes `tile` over and over, starting `phase` bytes into it.
+    pub(crate) unsafe fn repeat(self, dst: *mut u8, len: usize, tile: &[u8], phase: usize) {
+        let (mut done, mut next) = (0, &tile[phase..]);
+        while done < len {
+            let step = next.len().min(len - done);
+            // SAFETY: `step` is within both the tile and the rest of the destination.
+            unsafe { self.copy(dst.add(done), next.as_ptr(), step) };
+            (done, next) = (done + step, tile);
+        }
+    }
+}
+
+/// Fills through the cache, by doubling what is written until it is worth one `memcpy` call.
+#[inline]
+pub(crate) unsafe fn fill(dst: *mut u8, len: usize, pattern: &[u8]) {
+    // SAFETY: each copy reads the part that is written already, and ends within `len`.
+    unsafe {
+        if let [byte] = pattern {
+            return dst.write_bytes(*byte, len);
+        }
+        let mut done = pattern.len().min(len);
+        ptr::copy_nonoverlapping(pattern.as_ptr(), dst, done);
+        let mut seed = done;
+        while done < len {
+            let step = seed.min(len - done);
+            ptr::copy_nonoverlapping(dst, dst.add(done), step);
+            done += step;
+            if seed < 8 << 10 {
+                seed = done;
+            }
+        }
+    }
+}
+
+/// Copies `count` rows of `width` bytes. The steps wrap, so they may stand for negative ones.
+pub(crate) unsafe fn copy_rows(
+    (mut dst, dst_step): (*mut u8, usize),
+    (mut src, src_step): (*const u8, usize),
+    width: usize,
+    count: usize,
+    stores: Stores,
+) {
+    // A width that is known when compiling turns the copy into a load and a store.
+    macro_rules! rows {
+        ($stores:expr, $width:expr) => {
+            for _ in 0..count {
+                // SAFETY: the caller's condition holds for each row.
+                unsafe { $stores.copy(dst, src, $width) };
+                (dst, src) = (dst.wrapping_add(dst_step), src.wrapping_add(src_step));
+            }
+        };
+    }
+    match width {
+        1 => rows!(Stores::Cached, 1),
+        2 => rows!(Stores::Cached, 2),
+        4 => rows!(Stores::Cached, 4),
+        8 => rows!(Stores::Cached, 8),
+        16 => rows!(Stores::Cached, 16),
+        32 => rows!(Stores::Cached, 32),
+        64 => rows!(Stores::Cached, 64),
+        _ => rows!(stores, width),
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::{arch::x86_64::*, ptr};
+
+    pub(super) const LINE: usize = 64;
+
+    /// `len` must be at least a line.
+    pub(super) unsafe fn stream(dst: *mut u8, src: *const u8, len: usize) {
+        let head = (dst as usize).wrapping_neg() % LINE;
+        let lines = (len - head) / LINE;
+        let tail = head + lines * LINE;
+        // SAFETY: the three parts cover `len` exactly, the middle one starts on a line of `dst`,
+        // and the wider instructions run only where they are detected.
+        unsafe {
+            ptr::copy_nonoverlapping(src, dst, head);
+            if is_x86_feature_detected!("avx") {
+                lines_avx(dst.add(head), src.add(head), lines);
+            } else {
+                lines_sse2(dst.add(head), src.add(head), lines);
+            }
+            ptr::copy_nonoverlapping(src.add(tail), dst.add(tail), len - tail);
+        }
+    }
+
+    macro_rules! lines {
+        ($name:ident, $feature:literal, $vector:ty, $load:ident, $store:ident) => {
+            #[target_feature(enable = $feature)]
+            unsafe fn $name(dst: *mut u8, src: *const u8, lines: usize) {
+                let line = |at: usize| {
+                    for part in (at..at + LINE).step_by(size_of::<$vector>()) {
+                        // SAFETY: the line is within both ranges, and aligned in `dst`.
+                        unsafe { $store(dst.add(part).cast(), $load(src.add(part).cast())) };
+                    }
+                };
+                for at in 0..lines {
+                    // Hardware prefetchers stop at each page's end.
+                    _mm_prefetch::<_MM_HINT_T1>(src.wrapping_add(at * LINE + 4096).cast());
+                    line(at * LINE);
+                }
+            }
+        };
+    }
+    lines!(lines_avx, "avx", __m256i, _mm256_loadu_si256, _mm256_stream_si256);
+    lines!(lines_sse2, "sse2", __m128i, _mm_loadu_si128, _mm_stream_si128);
+}

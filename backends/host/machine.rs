@@ -1,0 +1,37 @@
+//! The sizes of this machine, from which thresholds are derived.
+
+use std::{num::NonZero, sync::OnceLock};
+
+/// The cores that this process may use.
+pub(crate) fn cores() -> usize {
+    static CORES: OnceLock<usize> = OnceLock::new();
+    *CORES.get_or_init(|| std::thread::available_parallelism().map_or(1, NonZero::get))
+}
+
+/// RAM and swap together, or the largest possible slice where the system does not say.
+pub(crate) fn memory() -> usize {
+    #[cfg(target_os = "linux")]
+    {
+        // SAFETY: the struct holds only integers, so zeros are a valid value.
+        let mut info: libc::sysinfo = unsafe { std::mem::zeroed() };
+        // SAFETY: the call fills the struct that it is given.
+        if unsafe { libc::sysinfo(&raw mut info) } == 0 {
+            let units = u128::from(info.totalram) + u128::from(info.totalswap);
+            if let Ok(bytes) = isize::try_from(units * u128::from(info.mem_unit)) {
+                return bytes.unsigned_abs();
+            }
+        }
+    }
+    isize::MAX.unsigned_abs()
+}
+
+/// The cache that one core has to itself. The shared one says little inside a virtual machine.
+pub(crate) fn private_cache() -> usize {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `sysconf` takes any name, and answers zero or less where it does not know.
+    if let Ok(bytes @ 1..) = usize::try_from(unsafe { libc::sysconf(libc::_SC_LEVEL2_CACHE_SIZE) })
+    {
+        return bytes.clamp(512 << 10, 4 << 20).next_power_of_two();
+    }
+    1 << 20
+}

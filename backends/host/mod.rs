@@ -1,0 +1,56 @@
+//! Ordinary RAM.
+
+pub(crate) mod bytes;
+pub(crate) mod machine;
+pub(crate) mod pages;
+
+use crate::{
+    Kind, Result,
+    driver::{DeviceInfo, Driver, HostAccess, KindInfo, Memory, RawContext},
+    kind::Api,
+};
+
+pub(crate) struct Host(DeviceInfo);
+
+impl Host {
+    pub(crate) fn new() -> Self {
+        Self(DeviceInfo {
+            api: Api::Host,
+            name: format!("host ({} threads)", machine::cores()),
+            driver: std::env::consts::OS.to_owned(),
+            is_gpu: false,
+            shares_ram: true,
+            waits_spin: false,
+            import_pins: false,
+            longest_fill: 0,
+            fast_memset: true,
+            kinds: vec![KindInfo {
+                kind: Kind::Host,
+                memory: machine::memory() as u64,
+                largest_allocation: machine::memory(),
+                host: HostAccess::Resident,
+                pinned: false,
+                kernel_reach: false,
+                one_range: false,
+            }],
+        })
+    }
+}
+
+impl Driver for Host {
+    fn info(&self) -> &DeviceInfo {
+        &self.0
+    }
+
+    fn backend(&self) -> &dyn std::any::Any {
+        self
+    }
+
+    fn open(&self) -> Result<RawContext> {
+        Ok(RawContext { context: 0, device: 0 })
+    }
+
+    fn allocate(&self, _: Kind, len: usize) -> Result<Memory> {
+        pages::allocate(len)
+    }
+}

@@ -1,0 +1,70 @@
+//! Getting memory from the system. Fresh memory is bound by page faults, so large pieces ask for
+//! huge pages.
+
+use std::alloc::{self, Layout};
+
+use memmap2::MmapMut;
+
+use crate::{
+    Error, Kind, Result,
+    driver::{ALIGNMENT, Memory, Place},
+};
+
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
+
+struct Heap {
+    address: usize,
+    layout: Layout,
+}
+
+impl Drop for Heap {
+    fn drop(&mut self) {
+        // SAFETY: `allocate` got this address with this layout.
+        unsafe { alloc::dealloc(self.address as *mut u8, self.layout) };
+    }
+}
+
+pub(crate) fn allocate(len: usize) -> Result<Memory> {
+    if len >= HUGE_PAGE {
+        // The slack is address space only: it is never touched.
+        let mut map =
+            MmapMut::map_anon(len.saturating_add(HUGE_PAGE)).map_err(Error::out_of_memory)?;
+        let address = (map.as_mut_ptr() as usize).next_multiple_of(HUGE_PAGE);
+        prefer_huge_pages(address, len);
+        return Ok(Memory {
+            place: Place::new(Kind::Host, address),
+            zeroed: true,
+            owner: Box::new(map),
+        });
+    }
+    let layout = Layout::from_size_align(len.max(1), ALIGNMENT).map_err(Error::out_of_memory)?;
+    // SAFETY: the layout is not empty.
+    let address = unsafe { alloc::alloc(layout) } as usize;
+    if address == 0 {
+        return Err(Error::out_of_memory("the allocator refused"));
+    }
+    let owner = Box::new(Heap { address, layout });
+    Ok(Memory { place: Place::new(Kind::Host, address), zeroed: false, owner })
+}
+
+/// An empty `Vec` with room for `len` items.
+pub(crate) fn reserve<T>(len: usize) -> Result<Vec<T>> {
+    let mut vec = Vec::<T>::new();
+    vec.try_reserve_exact(len).map_err(Error::out_of_memory)?;
+    prefer_huge_pages(vec.as_ptr() as usize, len * size_of::<T>());
+    Ok(vec)
+}
+
+#[inline]
+fn prefer_huge_pages(address: usize, len: usize) {
+    let start = address.next_multiple_of(HUGE_PAGE);
+    let end = (address + len) / HUGE_PAGE * HUGE_PAGE;
+    if start < end {
+        #[cfg(target_os = "linux")]
+        // SAFETY: the pages are the caller's, and this advice changes no byte. A refusal costs
+        // only speed.
+        unsafe {
+            libc::madvise(start as *mut libc::c_void, end - start, libc::MADV_HUGEPAGE);
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! Thin, unsafe translations of [`Driver`] to each API.
+
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
+pub(crate) mod host;
+#[cfg(feature = "opencl")]
+pub(crate) mod opencl;
+
+use std::sync::Arc;
+
+use crate::{driver::Driver, kind::Api};
+
+/// The devices of one API. A broken device keeps its number, and says what is wrong with it.
+#[derive(Default)]
+pub(crate) struct Discovery {
+    pub(crate) devices: Vec<Result<Arc<dyn Driver>, String>>,
+    /// What kept a driver from listing its devices.
+    pub(crate) problems: Vec<String>,
+}
+
+/// Loads the API's drivers and lists their devices, opening none. Not for two threads at once.
+pub(crate) fn discover(api: Api) -> Discovery {
+    match api {
+        Api::Host => Discovery { devices: vec![Ok(Arc::new(host::Host::new()))], problems: vec![] },
+        #[cfg(feature = "opencl")]
+        Api::OpenCl => opencl::discover(),
+        #[cfg(feature = "cuda")]
+        Api::Cuda => cuda::discover(),
+        #[allow(unreachable_patterns, reason = "reached when a backend is not built")]
+        _ => Discovery::default(),
+    }
+}

@@ -1,0 +1,238 @@
+//! Commands as OpenCL calls.
+
+use std::{ffi::c_void, ptr};
+
+use cl3::{
+    ext::{CL_MAP_READ, CL_MIGRATE_MEM_OBJECT_HOST},
+    types::{CL_FALSE, CL_TRUE, cl_bool, cl_command_queue, cl_event, cl_mem},
+};
+
+use super::{
+    OpenCl, buffer,
+    library::{check, cl},
+};
+use crate::{
+    Error, Kind, Result,
+    driver::{Advice, Command, Place, RawFence, RawStream, Side, Then},
+};
+
+/// The arguments that every enqueue call shares. In-order queues need no wait list.
+#[derive(Clone, Copy)]
+pub(super) struct Enqueue {
+    pub(super) queue: cl_command_queue,
+    pub(super) blocking: cl_bool,
+    /// Null unless a fence is wanted.
+    pub(super) event: *mut cl_event,
+}
+
+const NO_WAITS: *const cl_event = ptr::null();
+
+fn is_usm(kind: Kind) -> bool {
+    matches!(kind, Kind::UsmHost | Kind::UsmDevice | Kind::UsmShared)
+}
+
+fn mem(place: Place) -> cl_mem {
+    place.base as cl_mem
+}
+
+impl OpenCl {
+    /// The conditions of `Driver::submit` apply, here and to every method below.
+    pub(super) unsafe fn enqueue(
+        &self,
+        queue: cl_command_queue,
+        command: Command<'_>,
+        then: Then,
+    ) -> Result<Option<RawFence>> {
+        let mut made: cl_event = ptr::null_mut();
+        let event =
+            if matches!(then, Then::Fence { .. }) { &raw mut made } else { ptr::null_mut() };
+        // A blocking write may return as soon as its source is free, so only reads count as waits.
+        let lands_on_return = then == Then::Wait
+            && matches!(command, Command::Copy { dst, src, .. }
+                if Self::is_host_pointer(dst.kind) && !Self::is_host_pointer(src.kind));
+        let blocking = if lands_on_return { CL_TRUE } else { CL_FALSE };
+        // SAFETY: the caller's conditions are the same.
+        unsafe { self.translate(Enqueue { queue, blocking, event }, command) }?;
+
+        match then {
+            Then::Wait if lands_on_return => Ok(None),
+            Then::Wait => cl!(clFinish(queue)).map(|()| None),
+            Then::Return => cl!(clFlush(queue)).map(|()| None),
+            Then::Fence { timed } => {
+                if made.is_null() {
+                    cl!(clEnqueueMarkerWithWaitList(queue, 0, NO_WAITS, &raw mut made))?;
+                }
+                cl!(clFlush(queue)).inspect_err(|_| _ = cl!(clReleaseEvent(made)))?;
+                Ok(Some(RawFence { handle: made as usize, timed }))
+            }
+        }
+    }
+
+    unsafe fn translate(&self, to: Enqueue, command: Command<'_>) -> Result<()> {
+        let Enqueue { queue, event, .. } = to;
+        // SAFETY: each arm passes on places, lengths and fences that the caller vouches for.
+        unsafe {
+            match command {
+                Command::Mark => Ok(()),
+                Command::Await(fence) => {
+                    cl!(clEnqueueBarrierWithWaitList(queue, 1, &(fence.handle as cl_event), event))
+                }
+                Command::Copy { dst, src, len } => self.copy(to, dst, src, len),
+                Command::CopyRows { dst, src, width, rows } => {
+                    copy_rows(to, dst, src, [width, rows, 1])
+                }
+                Command::Fill { dst, len, pattern } => self.fill(to, dst, len, pattern),
+                Command::Helper { kernel, memory, values, groups } => {
+                    self.launch_helper(to, kernel, memory, values, groups)
+                }
+                Command::Unmap { at, address } => unmap(to, at, address),
+                Command::Publish { at, len } => {
+                    unmap(to, at, buffer::map(queue, at, len, CL_MAP_READ, CL_FALSE)?)
+                }
+                Command::Migrate { at, len, to: side } => self.migrate(to, at, len, side),
+                Command::Advise { at, len, advice: Advice::Raw(value) } => {
+                    let Some(advise) =
+                        self.usm.and_then(|usm| usm.advise).filter(|_| is_usm(at.kind))
+                    else {
+                        return Err(Error::unsupported("only USM takes a vendor's advice"));
+                    };
+                    let status = advise(queue, at.pointer(), len, value, 0, NO_WAITS, event);
+                    check("clEnqueueMemAdviseINTEL", status)
+                }
+                // The USM specification reserves a range of advice values, and defines none.
+                Command::Advise { .. } => Ok(()),
+                Command::Custom(calls) => calls(RawStream(queue as usize)),
+            }
+        }
+    }
+
+    unsafe fn copy(&self, to: Enqueue, dst: Place, src: Place, len: usize) -> Result<()> {
+        let Enqueue { queue, blocking, event } = to;
+        let (into, from) = (dst.pointer::<c_void>(), src.pointer::<c_void>());
+        match (dst.kind, src.kind) {
+            (Kind::OpenCl, Kind::OpenCl) => cl!(clEnqueueCopyBuffer(
+                queue,
+                mem(src),
+                mem(dst),
+                src.offset,
+                dst.offset,
+                len,
+                0,
+                NO_WAITS,
+                event
+            )),
+            (Kind::OpenCl, _) => cl!(clEnqueueWriteBuffer(
+                queue,
+                mem(dst),
+                blocking,
+                dst.offset,
+                len,
+                from,
+                0,
+                NO_WAITS,
+                event
+            )),
+            (_, Kind::OpenCl) => cl!(clEnqueueReadBuffer(
+                queue,
+                mem(src),
+                blocking,
+                src.offset,
+                len,
+                into,
+                0,
+                NO_WAITS,
+                event
+            )),
+            // SAFETY: the caller vouches for both places.
+            (Kind::UsmDevice, _) | (_, Kind::UsmDevice) => check("clEnqueueMemcpyINTEL", unsafe {
+                (self.usm()?.copy)(queue, blocking, into, from, len, 0, NO_WAITS, event)
+            }),
+            _ => cl!(clEnqueueSVMMemcpy(queue, blocking, into, from, len, 0, NO_WAITS, event)),
+        }
+    }
+
+    unsafe fn fill(&self, to: Enqueue, dst: Place, len: usize, pattern: &[u8]) -> Result<()> {
+        let Enqueue { queue, event, .. } = to;
+        let (bytes, size) = (pattern.as_ptr().cast(), pattern.len());
+        match dst.kind {
+            Kind::OpenCl => cl!(clEnqueueFillBuffer(
+                queue,
+                mem(dst),
+                bytes,
+                size,
+                dst.offset,
+                len,
+                0,
+                NO_WAITS,
+                event
+            )),
+            // SAFETY: the caller vouches for the place, and the driver copies the pattern.
+            kind if is_usm(kind) => check("clEnqueueMemFillINTEL", unsafe {
+                (self.usm()?.fill)(queue, dst.pointer(), bytes, size, len, 0, NO_WAITS, event)
+            }),
+            _ => {
+                cl!(clEnqueueSVMMemFill(queue, dst.pointer(), bytes, size, len, 0, NO_WAITS, event))
+            }
+        }
+    }
+
+    unsafe fn migrate(&self, to: Enqueue, at: Place, len: usize, side: Side) -> Result<()> {
+        let Enqueue { queue, event, .. } = to;
+        let flags = if side == Side::Host { CL_MIGRATE_MEM_OBJECT_HOST } else { 0 };
+        let pointer = at.pointer::<c_void>().cast_const();
+        match (at.kind, self.usm.and_then(|usm| usm.migrate)) {
+            (Kind::OpenCl, _) => {
+                cl!(clEnqueueMigrateMemObjects(queue, 1, &mem(at), flags, 0, NO_WAITS, event))
+            }
+            (Kind::SvmCoarse | Kind::SvmFine, _) if self.migrates_svm => {
+                cl!(clEnqueueSVMMigrateMem(queue, 1, &pointer, &len, flags, 0, NO_WAITS, event))
+            }
+            // SAFETY: the caller vouches for the place.
+            (Kind::UsmShared, Some(migrate)) => check("clEnqueueMigrateMemINTEL", unsafe {
+                migrate(queue, pointer, len, flags, 0, NO_WAITS, event)
+            }),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn unmap(Enqueue { queue, event, .. }: Enqueue, at: Place, address: usize) -> Result<()> {
+    let address = address as *mut c_void;
+    match at.kind {
+        Kind::OpenCl => cl!(clEnqueueUnmapMemObject(queue, mem(at), address, 0, NO_WAITS, event)),
+        _ => cl!(clEnqueueSVMUnmap(queue, address, 0, NO_WAITS, event)),
+    }
+}
+
+fn copy_rows(
+    to: Enqueue,
+    dst: (Place, usize),
+    src: (Place, usize),
+    region: [usize; 3],
+) -> Result<()> {
+    let Enqueue { queue, blocking, event } = to;
+    let writes = dst.0.kind == Kind::OpenCl;
+    let ((buffer, pitch), (host, host_pitch)) = if writes { (dst, src) } else { (src, dst) };
+    let (origin, zero) = ([buffer.offset % pitch, buffer.offset / pitch, 0], [0; 3]);
+    macro_rules! rect {
+        ($function:ident) => {
+            cl!($function(
+                queue,
+                mem(buffer),
+                blocking,
+                origin.as_ptr(),
+                zero.as_ptr(),
+                region.as_ptr(),
+                pitch,
+                0,
+                host_pitch,
+                0,
+                host.pointer(),
+                0,
+                NO_WAITS,
+                event
+            ))
+        };
+    }
+    if writes { rect!(clEnqueueWriteBufferRect) } else { rect!(clEnqueueReadBufferRect) }
+}

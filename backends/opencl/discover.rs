@@ -1,0 +1,147 @@
+//! Listing OpenCL devices, and what each can do.
+
+use std::sync::{Arc, OnceLock};
+
+use bytemuck::Pod;
+use cl3::{
+    ext::*,
+    types::{cl_device_id, cl_device_info},
+};
+
+use super::{OpenCl, library, usm::Usm};
+use crate::{
+    Error, Kind, Result,
+    backends::{Discovery, host::machine},
+    driver::{ALIGNMENT, DeviceInfo, Driver, HostAccess, KindInfo},
+    kind::Api,
+};
+
+const NVIDIA: u32 = 0x10DE;
+
+pub(crate) fn discover() -> Discovery {
+    let mut found = Discovery::default();
+    let platforms = match (cl3::load_library(), cl3::platform::get_platform_ids()) {
+        (Err(error), _) => Err(format!("the ICD loader could not be loaded ({error})")),
+        (_, Err(CL_PLATFORM_NOT_FOUND_KHR)) => Err("the ICD loader found no driver".to_owned()),
+        (_, listed) => listed.map_err(|code| library::error("clGetPlatformIDs", code).reason()),
+    };
+    for platform in platforms.map_err(|problem| found.problems.push(problem)).unwrap_or_default() {
+        match cl3::device::get_device_ids(platform, CL_DEVICE_TYPE_ALL) {
+            Ok(devices) => found.devices.extend(devices.into_iter().map(|device| {
+                let driver = OpenCl::describe(device).map_err(|error| error.reason())?;
+                Ok(Arc::new(driver) as Arc<dyn Driver>)
+            })),
+            Err(code) => found.problems.push(library::error("clGetDeviceIDs", code).reason()),
+        }
+    }
+    found
+}
+
+#[derive(Clone, Copy)]
+struct Queries(cl_device_id);
+
+impl Queries {
+    fn bytes(self, name: cl_device_info) -> Result<Vec<u8>> {
+        cl3::device::get_device_data(self.0, name)
+            .map_err(|code| library::error("clGetDeviceInfo", code))
+    }
+
+    fn number<T: Pod>(self, name: cl_device_info) -> Result<T> {
+        bytemuck::try_pod_read_unaligned(&self.bytes(name)?)
+            .map_err(|_| Error::unsupported(format!("device query {name:#x} has the wrong size")))
+    }
+
+    fn text(self, name: cl_device_info) -> Result<String> {
+        Ok(String::from_utf8_lossy(&self.bytes(name)?).trim_end_matches('\0').trim().to_owned())
+    }
+}
+
+impl OpenCl {
+    pub(super) fn describe(device: cl_device_id) -> Result<Self> {
+        let ask = Queries(device);
+        let full_version = ask.text(CL_DEVICE_VERSION)?;
+        // The specification fixes the form "OpenCL <major>.<minor> <anything>".
+        let version = full_version.split(' ').nth(1).unwrap_or_default();
+        if version < "1.2" {
+            return Err(Error::unsupported(format!("{full_version:?} is older than OpenCL 1.2")));
+        }
+        if ask.number::<u32>(CL_DEVICE_AVAILABLE)? == 0 {
+            return Err(Error::unsupported("the driver reports the device as not available"));
+        }
+        let platform = ask.number::<usize>(CL_DEVICE_PLATFORM)?;
+        let has_usm = ask.text(CL_DEVICE_EXTENSIONS)?.contains("cl_intel_unified_shared_memory");
+        let usm = has_usm.then(|| Usm::resolve(platform as _)).flatten();
+        // A simulator claims every type at once.
+        let device_type = ask.number::<u64>(CL_DEVICE_TYPE)? & !CL_DEVICE_TYPE_DEFAULT;
+        let shares_ram = device_type == CL_DEVICE_TYPE_CPU
+            || ask.number::<u32>(CL_DEVICE_HOST_UNIFIED_MEMORY).is_ok_and(|unified| unified != 0);
+
+        let info = DeviceInfo {
+            api: Api::OpenCl,
+            name: ask.text(CL_DEVICE_NAME)?,
+            driver: format!("{full_version}, driver {}", ask.text(CL_DRIVER_VERSION)?),
+            is_gpu: device_type == CL_DEVICE_TYPE_GPU,
+            shares_ram,
+            waits_spin: ask.number::<u32>(CL_DEVICE_VENDOR_ID)? == NVIDIA,
+            import_pins: false,
+            longest_fill: 128,
+            fast_memset: shares_ram,
+            kinds: kinds(ask, version >= "2.0", usm.is_some())?,
+        };
+        Ok(Self {
+            info,
+            platform,
+            device: device as usize,
+            usm,
+            migrates_svm: version >= "2.1",
+            context: OnceLock::new(),
+            opening: Default::default(),
+            helpers: OnceLock::new(),
+        })
+    }
+}
+
+fn kinds(ask: Queries, may_have_svm: bool, has_usm: bool) -> Result<Vec<KindInfo>> {
+    use HostAccess::{Hidden, Mappable, Resident};
+    let memory = ask.number::<u64>(CL_DEVICE_GLOBAL_MEM_SIZE)?;
+    let largest = ask.number::<u64>(CL_DEVICE_MAX_MEM_ALLOC_SIZE)?;
+    let largest = isize::try_from(largest).unwrap_or(isize::MAX).unsigned_abs();
+    let info = |kind, host, one_range| {
+        let pinned = matches!(kind, Kind::OpenClPinned | Kind::UsmHost);
+        let padding = if kind == Kind::OpenClPinned { ALIGNMENT } else { 0 };
+        KindInfo {
+            kind,
+            memory: if pinned { machine::memory() as u64 } else { memory },
+            largest_allocation: largest.saturating_sub(padding),
+            host,
+            pinned,
+            kernel_reach: kind != Kind::OpenClPinned,
+            one_range,
+        }
+    };
+    let mut kinds =
+        vec![info(Kind::OpenCl, Mappable, true), info(Kind::OpenClPinned, Resident, false)];
+
+    let flags =
+        |wanted: bool, name| wanted.then(|| ask.number::<u64>(name).ok()).flatten().unwrap_or(0);
+    let svm = flags(cfg!(feature = "svm") && may_have_svm, CL_DEVICE_SVM_CAPABILITIES);
+    if svm & CL_DEVICE_SVM_COARSE_GRAIN_BUFFER != 0 {
+        kinds.push(info(Kind::SvmCoarse, Mappable, true));
+    }
+    if svm & CL_DEVICE_SVM_FINE_GRAIN_BUFFER != 0 {
+        kinds.push(info(Kind::SvmFine, Resident, false));
+    }
+    for (kind, host, name) in [
+        (Kind::UsmHost, Resident, CL_DEVICE_HOST_MEM_CAPABILITIES_INTEL),
+        (Kind::UsmDevice, Hidden, CL_DEVICE_DEVICE_MEM_CAPABILITIES_INTEL),
+        (Kind::UsmShared, Resident, CL_DEVICE_SINGLE_DEVICE_SHARED_MEM_CAPABILITIES_INTEL),
+    ] {
+        let usm = flags(cfg!(feature = "usm") && has_usm, name);
+        if usm & CL_UNIFIED_SHARED_MEMORY_ACCESS_INTEL != 0 {
+            // Without concurrent access, host and device take turns at the whole allocation.
+            let in_turns = usm & CL_UNIFIED_SHARED_MEMORY_CONCURRENT_ACCESS_INTEL == 0;
+            kinds.push(info(kind, host, host == Resident && in_turns));
+        }
+    }
+    Ok(kinds)
+}

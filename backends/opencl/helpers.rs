@@ -1,0 +1,118 @@
+//! The library's own kernels, and binding memory to any kernel.
+
+use std::ptr;
+
+use cl3::types::{cl_kernel, cl_program, cl_uint};
+
+use super::{
+    Context, OpenCl,
+    command::Enqueue,
+    library::{check, cl, cl_create},
+};
+use crate::{
+    Error, Kind, Result,
+    driver::{Helper, Place},
+    sync::Mutex,
+};
+
+pub(super) struct Helpers {
+    program: usize,
+    /// Locked from setting the arguments until the launch, since a kernel object holds them.
+    kernels: Mutex<Vec<usize>>,
+}
+
+impl Helpers {
+    pub(super) fn build(context: &Context) -> Result<Self> {
+        const SOURCE: &str = include_str!("../kernels/helpers.c");
+        let (text, device) = (SOURCE.as_ptr().cast(), context.device());
+        let program =
+            cl_create!(clCreateProgramWithSource(context.raw(), 1, &text, &SOURCE.len()))?;
+        let helpers = Self { program: program as usize, kernels: Mutex::default() };
+        // Some compilers print their warnings to the process's stderr.
+        cl!(clBuildProgram(program, 1, &device, c"-w".as_ptr(), None, ptr::null_mut()))?;
+        for name in Helper::NAMES {
+            let kernel = cl_create!(clCreateKernel(program, name.as_ptr()))?;
+            helpers.kernels.lock().push(kernel as usize);
+            let mut largest = 0usize;
+            let (query, value) = (cl3::ext::CL_KERNEL_WORK_GROUP_SIZE, (&raw mut largest).cast());
+            cl!(clGetKernelWorkGroupInfo(
+                kernel,
+                device,
+                query,
+                size_of::<usize>(),
+                value,
+                ptr::null_mut()
+            ))?;
+            if largest < Helper::GROUP {
+                return Err(Error::unsupported("the device's groups are too small"));
+            }
+        }
+        Ok(helpers)
+    }
+}
+
+impl Drop for Helpers {
+    fn drop(&mut self) {
+        for &kernel in self.kernels.lock().iter() {
+            _ = cl!(clReleaseKernel(kernel as cl_kernel));
+        }
+        _ = cl!(clReleaseProgram(self.program as cl_program));
+    }
+}
+
+impl OpenCl {
+    /// Binds a buffer whole, or the address of an SVM or USM place. Both objects must be live.
+    pub(crate) unsafe fn bind(&self, kernel: cl_kernel, slot: cl_uint, place: Place) -> Result<()> {
+        match place.kind {
+            Kind::OpenCl => {
+                cl!(clSetKernelArg(
+                    kernel,
+                    slot,
+                    size_of::<usize>(),
+                    (&raw const place.base).cast()
+                ))
+            }
+            Kind::SvmCoarse | Kind::SvmFine => {
+                cl!(clSetKernelArgSVMPointer(kernel, slot, place.pointer()))
+            }
+            // SAFETY: the caller's condition.
+            _ => check("clSetKernelArgMemPointerINTEL", unsafe {
+                (self.usm()?.set_argument)(kernel, slot, place.pointer())
+            }),
+        }
+    }
+
+    pub(super) unsafe fn launch_helper(
+        &self,
+        Enqueue { queue, event, .. }: Enqueue,
+        kernel: Helper,
+        memory: &[Place],
+        values: &[u64],
+        groups: usize,
+    ) -> Result<()> {
+        let Some(Some(helpers)) = self.helpers.get() else {
+            return Err(Error::unsupported("the helper kernels cannot run"));
+        };
+        let kernels = helpers.kernels.lock();
+        let kernel = kernels[kernel as usize] as cl_kernel;
+        let mut slot = 0;
+        for place in memory {
+            // SAFETY: the kernel is ours, and the caller vouches for the place.
+            unsafe { self.bind(kernel, slot, Place { offset: 0, ..*place }) }?;
+            slot += 1;
+        }
+        cl!(clSetKernelArg(kernel, slot, size_of_val(values), values.as_ptr().cast()))?;
+        let (items, none) = (groups * Helper::GROUP, ptr::null());
+        cl!(clEnqueueNDRangeKernel(
+            queue,
+            kernel,
+            1,
+            none,
+            &items,
+            &Helper::GROUP,
+            0,
+            ptr::null(),
+            event
+        ))
+    }
+}

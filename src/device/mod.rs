@@ -1,0 +1,186 @@
+//! What the library keeps for one device: its pools, its staging memory and its thresholds.
+
+pub(crate) mod discover;
+mod link;
+mod rings;
+mod tuning;
+
+use std::{ops::Deref, sync::Arc};
+
+pub(crate) use link::{Fence, Link, Patience, Stream};
+pub(crate) use rings::Ring;
+use rings::Rings;
+pub use tuning::Tuning;
+
+use crate::{
+    Error, Kind, Result,
+    driver::{DeviceInfo, Driver, KindInfo},
+    kind::Api,
+    pool::{Block, Pool, Scratch},
+    process::PerProcess,
+    queue::Timeline,
+};
+
+const DEFAULT_STAGING: usize = 256 << 20;
+
+/// One kind of memory on a device.
+pub(crate) struct Slot {
+    pub(crate) name: String,
+    pub(crate) info: KindInfo,
+    pub(crate) pool: Arc<Pool>,
+}
+
+pub(crate) struct Device {
+    pub(crate) link: Arc<Link>,
+    pub(crate) tuning: Tuning,
+    pub(crate) slots: Vec<Slot>,
+    /// The slot of the host memory that this device transfers fastest. For the host, its own.
+    pub(crate) pinned_slot: usize,
+    pub(crate) rings: Rings,
+    plain_scratch: Arc<Pool>,
+    pinned_scratch: Arc<Pool>,
+    janitor: Option<Arc<Timeline>>,
+    chores: PerProcess<Arc<Timeline>>,
+}
+
+/// Discovered devices live for the process, so that a handle counts no shared reference to them.
+#[derive(Clone)]
+pub(crate) enum DeviceRef {
+    Discovered(&'static Device),
+    #[allow(dead_code, reason = "only some features make devices of their own")]
+    Private(Arc<Device>),
+}
+
+impl Deref for DeviceRef {
+    type Target = Device;
+
+    #[inline]
+    fn deref(&self) -> &Device {
+        match self {
+            DeviceRef::Discovered(device) => device,
+            DeviceRef::Private(device) => device,
+        }
+    }
+}
+
+impl Device {
+    /// `label` follows the colon in the names of its domains.
+    pub(crate) fn new(driver: Arc<dyn Driver>, label: &str, tuning: Tuning) -> Self {
+        let name = |kind| match kind {
+            Kind::Host => kind.to_string(),
+            kind => format!("{kind}:{label}"),
+        };
+        let plain = name(driver.info().kinds[0].kind);
+        let link = Arc::new(Link::new(driver, plain));
+        // A driver's free may wait for the whole device, so it gets a thread of its own.
+        let janitor = (link.info().api != Api::Host).then(|| Timeline::new(&link, false));
+        let pool = |info: &KindInfo| Arc::new(Pool::new(&link, info, janitor.clone()));
+        let kinds = &link.info().kinds;
+        let slot =
+            |info: &KindInfo| Slot { name: name(info.kind), info: info.clone(), pool: pool(info) };
+        let pinned_slot = kinds.iter().position(|info| info.pinned).unwrap_or(0);
+        let device = Self {
+            slots: kinds.iter().map(slot).collect(),
+            rings: Rings::new(),
+            plain_scratch: pool(&kinds[0]),
+            pinned_scratch: pool(&kinds[pinned_slot]),
+            chores: PerProcess::new(),
+            pinned_slot,
+            janitor,
+            tuning,
+            link,
+        };
+        device.set_staging_limit(DEFAULT_STAGING);
+        device
+    }
+
+    #[inline]
+    pub(crate) fn info(&self) -> &DeviceInfo {
+        self.link.info()
+    }
+
+    #[inline]
+    pub(crate) fn is(&self, other: &Device) -> bool {
+        std::ptr::eq(self, other)
+    }
+
+    pub(crate) fn has_helpers(&self) -> bool {
+        self.tuning.helper_kernels && self.link.driver().has_helpers()
+    }
+
+    /// Takes a block for a handle, making room if there is none.
+    #[inline]
+    pub(crate) fn allocate(&self, slot: usize, len: usize) -> Result<Block> {
+        let pool = &self.slots[slot].pool;
+        match pool.take(len) {
+            Err(Error::OutOfMemory { .. }) => self.make_room(pool, len),
+            taken => taken,
+        }
+    }
+
+    #[cold]
+    fn make_room(&self, pool: &Pool, len: usize) -> Result<Block> {
+        let attempt = || match pool.take_exactly(len) {
+            Err(Error::OutOfMemory { .. }) => None,
+            taken => Some(taken),
+        };
+        if pool.would_pass_limit(len) {
+            return pool.take_exactly(len);
+        }
+        pool.wait_for_pending();
+        if let Some(taken) = attempt() {
+            return taken;
+        }
+        self.slots.iter().for_each(|slot| slot.pool.wait_for_pending());
+        self.trim();
+        // One card can appear under two APIs, and all pinned memory is the same RAM.
+        discover::loaded().filter(|other| other.link.check().is_ok()).for_each(Device::trim);
+        pool.take_exactly(len)
+    }
+
+    /// Device memory for the length of one operation. It never waits for room.
+    pub(crate) fn plain_scratch(&self, len: usize) -> Result<Scratch> {
+        Scratch::take(&self.plain_scratch, len)
+    }
+
+    /// As [`Device::plain_scratch`], of the kind in `pinned_slot`.
+    pub(crate) fn pinned_scratch(&self, len: usize) -> Result<Scratch> {
+        Scratch::take(&self.pinned_scratch, len)
+    }
+
+    pub(crate) fn set_staging_limit(&self, bytes: usize) {
+        self.rings.set_limit(bytes / 8 * 5);
+        self.plain_scratch.force_limit(Some(bytes / 4));
+        self.pinned_scratch.force_limit(Some(bytes / 8));
+    }
+
+    pub(crate) fn staging_bytes(&self) -> usize {
+        let reserved = |pool: &Pool| {
+            let stats = pool.stats();
+            stats.in_use + stats.cached
+        };
+        self.rings.bytes() + reserved(&self.plain_scratch) + reserved(&self.pinned_scratch)
+    }
+
+    pub(crate) fn trim_staging(&self) {
+        self.rings.trim();
+        self.plain_scratch.trim();
+        self.pinned_scratch.trim();
+    }
+
+    fn trim(&self) {
+        self.slots.iter().for_each(|slot| slot.pool.trim());
+        self.trim_staging();
+    }
+
+    /// A queue that no user can stall, for zeroing on behalf of queued work.
+    pub(crate) fn chores(&self) -> &Arc<Timeline> {
+        self.chores.get_or_init(|| Timeline::new(&self.link, false))
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        self.chores.get().into_iter().chain(&self.janitor).for_each(Timeline::close);
+    }
+}

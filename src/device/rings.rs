@@ -1,0 +1,131 @@
+//! Pinned rings for staged transfers. A transfer borrows a whole ring, and only while it runs.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering},
+};
+
+use super::{Device, Link, discover};
+use crate::{
+    Result,
+    driver::{Memory, Place},
+    pool::Scratch,
+    process::PerProcess,
+    sync::Mutex,
+};
+
+struct Pinned {
+    /// Other drivers' pins on the same pages. Declared first, so that they are dropped first.
+    imports: Vec<(Arc<Link>, Option<Memory>)>,
+    memory: Memory,
+}
+
+#[derive(Default)]
+struct Shelf {
+    idle: Vec<Pinned>,
+    /// Idle and lent.
+    bytes: usize,
+    ring_len: usize,
+}
+
+pub(crate) struct Rings {
+    shelf: PerProcess<Mutex<Shelf>>,
+    limit: AtomicUsize,
+}
+
+enum Source<'a> {
+    Pinned(&'a Rings, Option<Pinned>),
+    Unpinned(#[expect(dead_code, reason = "owns the memory")] Scratch),
+}
+
+pub(crate) struct Ring<'a> {
+    source: Source<'a>,
+    pub(crate) place: Place,
+    /// A power of two.
+    pub(crate) len: usize,
+}
+
+impl Rings {
+    pub(super) fn new() -> Self {
+        Self { shelf: PerProcess::new(), limit: AtomicUsize::new(0) }
+    }
+
+    fn shelf(&self) -> &Mutex<Shelf> {
+        self.shelf.get_or_init(Mutex::default)
+    }
+
+    pub(super) fn set_limit(&self, bytes: usize) {
+        self.limit.store(bytes, Ordering::Relaxed);
+        self.trim();
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.shelf().lock().bytes
+    }
+
+    pub(super) fn trim(&self) {
+        let mut shelf = self.shelf().lock();
+        let idle = std::mem::take(&mut shelf.idle);
+        shelf.bytes -= idle.len() * shelf.ring_len;
+        drop(shelf);
+    }
+}
+
+impl<'a> Ring<'a> {
+    /// A ring that `device` has pinned, if one is idle or fits within the limit.
+    pub(crate) fn pinned(device: &'a Device) -> Option<Self> {
+        let rings = &device.rings;
+        let limit = rings.limit.load(Ordering::Relaxed);
+        let mut shelf = rings.shelf().lock();
+        if shelf.bytes == 0 {
+            shelf.ring_len = device.tuning.ring.min(1 << limit.checked_ilog2()?);
+        }
+        let len = shelf.ring_len;
+        let pinned = match shelf.idle.pop() {
+            Some(pinned) => pinned,
+            None if shelf.bytes + len > limit => return None,
+            None => {
+                shelf.bytes += len;
+                drop(shelf);
+                let kind = device.slots[device.pinned_slot].info.kind;
+                let Ok(memory) = crate::pool::allocate(&device.link, kind, len) else {
+                    rings.shelf().lock().bytes -= len;
+                    return None;
+                };
+                Pinned { imports: Vec::new(), memory }
+            }
+        };
+        Some(Self { place: pinned.memory.place, len, source: Source::Pinned(rings, Some(pinned)) })
+    }
+
+    /// Ordinary RAM, which is slower, for when there is no pinned ring to be had.
+    pub(crate) fn unpinned(device: &Device) -> Result<Self> {
+        let len = device.tuning.ring.min(4 << 20);
+        let scratch = Scratch::take(&discover::host().slots[0].pool, len)?;
+        Ok(Self { place: scratch.place(), len, source: Source::Unpinned(scratch) })
+    }
+
+    /// Has a second driver pin the ring too. If it will not, its copies are only slower.
+    pub(crate) fn share_with(&mut self, link: &Arc<Link>) {
+        if let Source::Pinned(_, Some(pinned)) = &mut self.source
+            && !pinned.imports.iter().any(|(known, _)| Arc::ptr_eq(known, link))
+        {
+            // SAFETY: the import is stored beside the memory, and dropped before it.
+            let import = unsafe { link.driver().import(self.place.address(), self.len) };
+            pinned.imports.push((link.clone(), link.watch(import).ok()));
+        }
+    }
+}
+
+impl Drop for Ring<'_> {
+    fn drop(&mut self) {
+        if let Source::Pinned(rings, pinned) = &mut self.source {
+            let mut shelf = rings.shelf().lock();
+            if shelf.bytes <= rings.limit.load(Ordering::Relaxed) {
+                shelf.idle.extend(pinned.take());
+            } else {
+                shelf.bytes -= self.len;
+            }
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! The thresholds by which routes are chosen.
+
+use crate::{backends::host::machine, driver::DeviceInfo};
+
+/// The thresholds of one device, in bytes unless a field says otherwise. None affects a result.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Tuning {
+    /// The device works in host RAM. `false` gives a CPU device the routes of a discrete card.
+    pub shares_ram: bool,
+    /// Whether the library's own kernels may run.
+    pub helper_kernels: bool,
+    /// From here on, host copies and fills use several threads.
+    pub parallel_from: usize,
+    /// From here on, host copies and fills bypass the cache.
+    pub streaming_from: usize,
+    /// From here on, a device that shares RAM is mapped, and the host does the work.
+    pub map_from: usize,
+    /// From here on, transfers between ordinary RAM and a device are staged.
+    pub stage_from: usize,
+    /// From here on, kernels do the fills and odd copies that a driver does slowly.
+    pub kernel_from: usize,
+    /// What one copier takes at a time. A power of two.
+    pub piece: usize,
+    /// The size of a staging ring. A power of two.
+    pub ring: usize,
+    /// The first and last transfers between ring and device.
+    pub smallest_chunk: usize,
+    /// The transfers between them.
+    pub largest_chunk: usize,
+    /// How many threads fill or drain a ring, the caller included.
+    pub copiers: usize,
+    /// The temporary memory of an overlapping or packed copy on the device.
+    pub bounce: usize,
+    /// From here on, a row or a part is worth a driver call of its own.
+    pub long_run: usize,
+    /// Up to this many rows or parts get a driver call each.
+    pub few_runs: usize,
+    /// Up to here, queued work shares a fence with its neighbours, or runs on the caller's thread.
+    pub brief: usize,
+    /// Up to here, queued writes and reads go through pinned memory of their own.
+    pub detach_up_to: usize,
+}
+
+impl Tuning {
+    pub(crate) fn for_device(info: &DeviceInfo) -> Self {
+        let cache = machine::private_cache();
+        Self {
+            shares_ram: info.shares_ram,
+            helper_kernels: true,
+            // Waking a thread takes about as long as copying what one core's cache holds.
+            parallel_from: 2 * cache,
+            streaming_from: 16 * cache,
+            map_from: 4 * cache,
+            stage_from: 1 << 20,
+            kernel_from: 1 << 20,
+            piece: cache / 8,
+            ring: 32 << 20,
+            smallest_chunk: 256 << 10,
+            largest_chunk: 8 << 20,
+            copiers: 12,
+            bounce: 16 << 20,
+            long_run: 1 << 20,
+            few_runs: 2,
+            brief: 64 << 10,
+            detach_up_to: 1 << 20,
+        }
+    }
+
+    /// Brings sizes that a test has chosen within what the routes can work with.
+    #[cfg(feature = "testing")]
+    pub(crate) fn make_valid(&mut self) {
+        for size in [&mut self.piece, &mut self.ring] {
+            *size = (*size).clamp(1, 1 << 30).next_power_of_two();
+        }
+        for size in [&mut self.smallest_chunk, &mut self.largest_chunk, &mut self.bounce] {
+            *size = (*size).clamp(1, 1 << 30);
+        }
+        self.kernel_from = self.kernel_from.min(isize::MAX.unsigned_abs());
+    }
+}

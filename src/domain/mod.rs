@@ -1,0 +1,194 @@
+//! Domains: a kind of memory on one device.
+
+mod names;
+mod report;
+
+use std::{
+    fmt,
+    hash::{Hash, Hasher},
+};
+
+pub use report::{BackendReport, Capabilities, DomainReport, Report};
+
+use crate::{
+    Error, Kind, MemoryHandle, Queue, Result, Route, Stats,
+    device::{Device, DeviceRef, Slot, discover},
+    driver::{ALIGNMENT, KindInfo},
+    handle::Piece,
+};
+
+/// A kind of memory on one device, such as `cuda:0` or `svm-fine:1`. Cheap to clone.
+///
+/// ```
+/// use memdom::Domain;
+///
+/// let domain = Domain::open("cuda,opencl,host")?;
+/// let handle = domain.create_from(&[1, 2, 3])?;
+/// assert_eq!(handle.to_vec()?, [1, 2, 3]);
+/// # Ok::<(), memdom::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Domain {
+    pub(crate) device: DeviceRef,
+    pub(crate) slot: usize,
+}
+
+impl Domain {
+    /// Ordinary RAM. Loads no driver.
+    pub fn host() -> Domain {
+        Domain { device: DeviceRef::Discovered(discover::host()), slot: 0 }
+    }
+
+    /// The kind of memory.
+    #[inline]
+    pub fn kind(&self) -> Kind {
+        self.info().kind
+    }
+
+    /// Another kind of memory on the same device, or `Unsupported` if the device has none.
+    pub fn with_kind(&self, kind: Kind) -> Result<Domain> {
+        let slot = self.device.slots.iter().position(|slot| slot.info.kind == kind);
+        let missing = || Error::unsupported(format!("the device has no {kind} memory"));
+        Ok(self.sibling(slot.ok_or_else(|| self.blame("with_kind", missing()))?))
+    }
+
+    /// The host memory that this domain's device transfers fastest. For the host, itself.
+    pub fn pinned(&self) -> Domain {
+        self.sibling(self.device.pinned_slot)
+    }
+
+    /// `len` bytes that read as zeros.
+    ///
+    /// Memory is recycled, and zeroed only where it is read before it is written, so a warm call
+    /// costs the same at any size.
+    #[inline]
+    pub fn create(&self, len: usize) -> Result<MemoryHandle> {
+        self.create_as("create", len, ALIGNMENT)
+    }
+
+    /// As [`Domain::create`], at an address that is a multiple of `alignment`, a power of two.
+    ///
+    /// A `cl_mem` has no address, so there the alignment holds for maps alone.
+    pub fn create_aligned(&self, len: usize, alignment: usize) -> Result<MemoryHandle> {
+        if !alignment.is_power_of_two() {
+            let reason = format!("the alignment {alignment} is not a power of two");
+            return Err(self.blame("create_aligned", Error::invalid(reason)));
+        }
+        self.create_as("create_aligned", len, alignment.max(ALIGNMENT))
+    }
+
+    #[inline]
+    pub(crate) fn create_as(
+        &self,
+        operation: &'static str,
+        len: usize,
+        alignment: usize,
+    ) -> Result<MemoryHandle> {
+        match Piece::allocate(self, len, alignment) {
+            Ok(piece) => Ok(MemoryHandle::from_piece(piece)),
+            Err(error) => Err(error.at(operation, self.name(), Some(len))),
+        }
+    }
+
+    /// A copy of `data`.
+    pub fn create_from(&self, data: &[u8]) -> Result<MemoryHandle> {
+        let mut handle = self.create_as("create_from", data.len(), ALIGNMENT)?;
+        handle.write(0, data)?;
+        Ok(handle)
+    }
+
+    /// A new queue on this domain's device.
+    pub fn queue(&self) -> Result<Queue> {
+        Queue::new(self, crate::profile::is_observed())
+    }
+
+    /// A new queue whose events give their [times](crate::Event::times).
+    pub fn timed_queue(&self) -> Result<Queue> {
+        Queue::new(self, true)
+    }
+
+    /// The route that a flat copy of `len` bytes from `source` into this domain takes.
+    /// For `write` and `read`, the other domain is [`Domain::host`].
+    pub fn route_from(&self, source: &Domain, len: usize) -> Route {
+        crate::transfer::route_between(self, source, len)
+    }
+
+    /// How much memory the domain holds, in this process.
+    pub fn stats(&self) -> Stats {
+        Stats { staging: self.device.staging_bytes(), ..self.slot().pool.stats() }
+    }
+
+    /// Limits `in_use + cached`, for every user of the domain in this process.
+    ///
+    /// A create that would pass the limit is `OutOfMemory`. A limit below what is in use now is
+    /// `InvalidArgument`.
+    pub fn set_limit(&self, bytes: Option<usize>) -> Result<()> {
+        self.slot().pool.set_limit(bytes).map_err(|error| self.blame("set_limit", error))
+    }
+
+    /// Limits the staging memory of this domain's device, which is 256 MiB at first. Less can
+    /// only make transfers slower.
+    pub fn set_staging_limit(&self, bytes: usize) {
+        self.device.set_staging_limit(bytes);
+    }
+
+    /// Gives the cached memory, and the device's idle staging memory, back to the driver.
+    pub fn trim(&self) {
+        self.slot().pool.trim();
+        self.device.trim_staging();
+    }
+
+    #[inline]
+    pub(crate) fn device(&self) -> &Device {
+        &self.device
+    }
+
+    #[inline]
+    pub(crate) fn slot(&self) -> &Slot {
+        &self.device.slots[self.slot]
+    }
+
+    #[inline]
+    pub(crate) fn info(&self) -> &KindInfo {
+        &self.slot().info
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.slot().name
+    }
+
+    pub(crate) fn sibling(&self, slot: usize) -> Domain {
+        Domain { device: self.device.clone(), slot }
+    }
+
+    #[cold]
+    pub(crate) fn blame(&self, operation: &'static str, error: Error) -> Error {
+        error.at(operation, self.name(), None)
+    }
+}
+
+impl PartialEq for Domain {
+    fn eq(&self, other: &Self) -> bool {
+        self.device.is(&other.device) && self.slot == other.slot
+    }
+}
+
+impl Eq for Domain {}
+
+impl Hash for Domain {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name().hash(state);
+    }
+}
+
+impl fmt::Display for Domain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl fmt::Debug for Domain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Domain({self})")
+    }
+}

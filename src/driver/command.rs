@@ -1,0 +1,113 @@
+//! The work that a stream takes.
+
+use super::{Place, RawFence, RawStream};
+use crate::Result;
+
+/// One end of the link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Side {
+    /// Host RAM.
+    Host,
+    /// The memory of the handle's device.
+    Device,
+}
+
+/// How a range will be used. Advice never changes a byte.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Advice {
+    /// Mostly read, so each side may keep a copy.
+    ReadMostly,
+    /// Best kept on this side.
+    Prefer(Side),
+    /// The device should reach it without faults, wherever it lies.
+    AccessedByDevice,
+    /// Withdraws all of the above.
+    Normal,
+    /// A vendor's own value: a `CUmem_advise` or a `cl_mem_advice_intel`. A refusal is an error.
+    Raw(u32),
+}
+
+/// The entry points of `backends/kernels/helpers.c`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Helper {
+    Fill,
+    Copy,
+    CopyRect,
+    CopyParts,
+}
+
+impl Helper {
+    /// The work-items in a group.
+    pub(crate) const GROUP: usize = 256;
+
+    /// In the order of the variants.
+    pub(crate) const NAMES: [&std::ffi::CStr; 4] =
+        [c"memdom_fill", c"memdom_copy", c"memdom_copy_rect", c"memdom_copy_parts"];
+}
+
+/// Ranges are not empty, and the source and destination of a copy do not overlap.
+#[derive(Clone, Copy)]
+pub(crate) enum Command<'a> {
+    /// Nothing, for the sake of its [`Then`].
+    Mark,
+    /// Holds back later commands until a fence of this driver is reached.
+    Await(RawFence),
+    Copy {
+        dst: Place,
+        src: Place,
+        len: usize,
+    },
+    /// Both pitches are at least `width`.
+    CopyRows {
+        dst: (Place, usize),
+        src: (Place, usize),
+        width: usize,
+        rows: usize,
+    },
+    /// The pattern is within `longest_fill`, and divides the address and the length.
+    Fill {
+        dst: Place,
+        len: usize,
+        pattern: &'a [u8],
+    },
+    /// The arguments are the base of each place, then `values` as one struct.
+    Helper {
+        kernel: Helper,
+        memory: &'a [Place],
+        values: &'a [u64],
+        groups: usize,
+    },
+    Unmap {
+        at: Place,
+        address: usize,
+    },
+    /// Brings imported host memory up to date with what the device wrote.
+    Publish {
+        at: Place,
+        len: usize,
+    },
+    Migrate {
+        at: Place,
+        len: usize,
+        to: Side,
+    },
+    Advise {
+        at: Place,
+        len: usize,
+        advice: Advice,
+    },
+    /// Driver calls that the backend prepared elsewhere, such as a user's kernel.
+    Custom(&'a dyn Fn(RawStream) -> Result<()>),
+}
+
+/// What follows a command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Then {
+    /// Return at once. The command runs without further calls.
+    Return,
+    /// Return when the stream is empty.
+    Wait,
+    /// Return at once, with a fence behind the command.
+    Fence { timed: bool },
+}

@@ -1,0 +1,50 @@
+//! What a device can do, as data. The router decides from these alone.
+
+use crate::{Kind, kind::Api};
+
+/// How the host may touch a kind of memory, by its specification.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum HostAccess {
+    /// Through its address, and the CPU is the fastest way to move it.
+    Resident,
+    /// Through its address, but at the price of page faults, so transfers go through the driver.
+    Faulting,
+    /// Between a map and an unmap.
+    Mappable,
+    /// Not at all.
+    Hidden,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct KindInfo {
+    pub(crate) kind: Kind,
+    pub(crate) memory: u64,
+    pub(crate) largest_allocation: usize,
+    pub(crate) host: HostAccess,
+    /// The device's copy engine reads and writes it in place, in host RAM.
+    pub(crate) pinned: bool,
+    /// A kernel takes its place as it is.
+    pub(crate) kernel_reach: bool,
+    /// A write to any part excludes every other access to the allocation.
+    pub(crate) one_range: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct DeviceInfo {
+    pub(crate) api: Api,
+    pub(crate) name: String,
+    pub(crate) driver: String,
+    pub(crate) is_gpu: bool,
+    /// The device works in host RAM: there is no link to fill, and maps are free.
+    pub(crate) shares_ram: bool,
+    /// The driver's waits keep a core busy.
+    pub(crate) waits_spin: bool,
+    /// Importing host memory pins it.
+    pub(crate) import_pins: bool,
+    /// The longest pattern of the driver's own fill, which takes aligned powers of two.
+    pub(crate) longest_fill: usize,
+    /// The driver's one-byte fill runs at the speed of the memory.
+    pub(crate) fast_memset: bool,
+    /// The device's plain memory comes first.
+    pub(crate) kinds: Vec<KindInfo>,
+}

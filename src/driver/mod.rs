@@ -1,0 +1,164 @@
+//! The trait that backends implement, and the vocabulary that it speaks.
+
+mod command;
+mod info;
+
+use std::{any::Any, time::Duration};
+
+pub use command::{Advice, Side};
+pub(crate) use command::{Command, Helper, Then};
+pub(crate) use info::{DeviceInfo, HostAccess, KindInfo};
+
+use crate::{Error, Kind, Result};
+
+/// Every allocation starts at a multiple of this.
+pub(crate) const ALIGNMENT: usize = 64;
+
+/// A position in memory, as a driver names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub(crate) kind: Kind,
+    /// A `cl_mem` for [`Kind::OpenCl`], and an address for every other kind.
+    pub(crate) base: usize,
+    pub(crate) offset: usize,
+}
+
+impl Place {
+    pub(crate) fn new(kind: Kind, base: usize) -> Self {
+        Self { kind, base, offset: 0 }
+    }
+
+    /// Wraps, so that a negative stride is a large one.
+    #[inline]
+    pub(crate) fn add(self, bytes: usize) -> Self {
+        Self { offset: self.offset.wrapping_add(bytes), ..self }
+    }
+
+    #[inline]
+    pub(crate) fn address(self) -> usize {
+        self.base.wrapping_add(self.offset)
+    }
+
+    #[inline]
+    pub(crate) fn pointer<T>(self) -> *mut T {
+        self.address() as *mut T
+    }
+}
+
+/// An allocation. Dropping it frees the memory, without waiting for work on it.
+pub(crate) struct Memory {
+    pub(crate) place: Place,
+    /// Whether it is known to hold zeros already.
+    pub(crate) zeroed: bool,
+    #[allow(dead_code, reason = "owns the memory")]
+    pub(crate) owner: Box<dyn Any + Send + Sync>,
+}
+
+/// A `CUstream` or an in-order `cl_command_queue`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RawStream(pub(crate) usize);
+
+/// A `CUevent` or a `cl_event`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RawFence {
+    pub(crate) handle: usize,
+    pub(crate) timed: bool,
+}
+
+/// A device's own context and device objects, as integers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RawContext {
+    pub(crate) context: usize,
+    pub(crate) device: usize,
+}
+
+/// What a driver's map will be used for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum MapMode {
+    Read,
+    Modify,
+    Overwrite,
+}
+
+fn lacking<T>(what: &str) -> Result<T> {
+    Err(Error::unsupported(format!("this backend has no {what}")))
+}
+
+/// One device of one API. It translates calls and error codes, and trusts its arguments.
+///
+/// Every `unsafe` method requires that the streams and fences are live ones of this driver, and
+/// that each place is live for the length given, with no conflicting access, until the work ends.
+pub(crate) trait Driver: Send + Sync {
+    fn info(&self) -> &DeviceInfo;
+
+    /// The backend's own type, behind any wrapper, for what only one backend can do.
+    fn backend(&self) -> &dyn Any;
+
+    /// Opens the device if need be.
+    fn open(&self) -> Result<RawContext>;
+
+    /// `len` is neither zero nor past the kind's largest allocation.
+    fn allocate(&self, kind: Kind, len: usize) -> Result<Memory>;
+
+    /// Lets the device use host memory, which must outlive the result.
+    unsafe fn import(&self, _address: usize, _len: usize) -> Result<Memory> {
+        lacking("import of host memory")
+    }
+
+    fn create_stream(&self, _timed: bool) -> Result<RawStream> {
+        lacking("streams")
+    }
+
+    unsafe fn release_stream(&self, _stream: RawStream) {}
+
+    /// Starts `command`. There is a fence exactly when `then` asks for one.
+    unsafe fn submit(
+        &self,
+        _stream: RawStream,
+        _command: Command<'_>,
+        _then: Then,
+    ) -> Result<Option<RawFence>> {
+        lacking("streams")
+    }
+
+    /// Whether the fence was reached. `true` is a synchronisation point.
+    unsafe fn poll(&self, _fence: RawFence) -> Result<bool> {
+        lacking("fences")
+    }
+
+    unsafe fn wait(&self, _fence: RawFence) -> Result<()> {
+        lacking("fences")
+    }
+
+    /// The time between two timed fences that were both reached.
+    unsafe fn elapsed(&self, _from: RawFence, _to: RawFence) -> Result<Duration> {
+        lacking("fences")
+    }
+
+    unsafe fn release_fence(&self, _fence: RawFence) {}
+
+    /// Maps [`HostAccess::Mappable`] memory, and returns its address once it is there.
+    unsafe fn map(&self, _stream: RawStream, _at: Place, _len: usize, _: MapMode) -> Result<usize> {
+        lacking("maps")
+    }
+
+    /// Whether [`Command::Copy`] takes these kinds.
+    fn copies(&self, _dst: Kind, _src: Kind) -> bool {
+        false
+    }
+
+    /// Whether [`Command::CopyRows`] takes these kinds, at pitches up to `pitch`.
+    fn copies_rows(&self, _dst: Kind, _src: Kind, _pitch: usize) -> bool {
+        false
+    }
+
+    /// Builds the helper kernels on first need, and says whether [`Command::Helper`] works.
+    fn has_helpers(&self) -> bool {
+        false
+    }
+
+    /// Whether [`Command::Copy`] can also take the device memory of `peer`, of the same API.
+    fn reaches(&self, _peer: RawContext) -> bool {
+        false
+    }
+}

@@ -1,0 +1,155 @@
+//! The gate that every access passes. It alone settles work in flight, deferred zeroing, open
+//! maps and deferred errors.
+//!
+//! Rust's borrows already order the *calls* on one handle, so a blocking call only has to wait for
+//! queued work. It leaves a trace only where pieces share an allocation that counts as one range.
+
+mod allocation;
+mod hazards;
+mod ranges;
+
+use std::{ops::Range, sync::Arc};
+
+pub(crate) use allocation::{Allocation, Backing};
+use smallvec::SmallVec;
+
+use crate::{
+    Result,
+    queue::{Mark, Turn},
+    sync::Mutex,
+};
+
+/// What an operation does to a range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    Read,
+    /// Writes every byte, and reads none.
+    Overwrite,
+    /// Writes some of the bytes, and reads none.
+    Patch,
+    /// May read and write any byte.
+    Modify,
+    /// Changes no byte, but needs the range to itself.
+    Hint,
+}
+
+impl Access {
+    fn excludes_others(self) -> bool {
+        self != Access::Read
+    }
+
+    fn reads(self) -> bool {
+        matches!(self, Access::Read | Access::Modify)
+    }
+
+    fn writes(self) -> bool {
+        !matches!(self, Access::Read | Access::Hint)
+    }
+}
+
+/// A range of an allocation, which is not empty.
+pub(crate) struct Claim<'a> {
+    pub(crate) allocation: &'a Arc<Allocation>,
+    pub(crate) range: Range<usize>,
+    pub(crate) access: Access,
+}
+
+/// An operation's claims. Those that read come first, so that an overwrite of the same bytes does
+/// not cancel their zeroing.
+pub(crate) type Claims<'a> = SmallVec<[Claim<'a>; 4]>;
+
+/// The work that must end first: the latest from each queue.
+pub(crate) type Dependencies = SmallVec<[Mark; 2]>;
+
+/// Zeroes a range that nothing has touched yet, at once or by work that the mark stands for.
+pub(crate) type Zero = fn(&Arc<Allocation>, Range<usize>) -> Result<Option<Mark>>;
+
+/// Held while entering allocations that two threads may claim in opposite orders.
+static SHARED_RANGES: Mutex<()> = Mutex::new(());
+
+fn takes_turns(claims: &[Claim<'_>]) -> bool {
+    claims.iter().any(|claim| claim.allocation.takes_turns())
+}
+
+/// Whether the devices can still be called. If not, nothing has changed.
+#[inline]
+pub(crate) fn check_devices(claims: &[Claim<'_>]) -> Result<()> {
+    if crate::process::is_calm() {
+        return Ok(());
+    }
+    claims.iter().try_for_each(|claim| claim.allocation.domain.device().link.check())
+}
+
+/// Records the work that `mark` stands for, and adds what it must wait for to `after`. Even on an
+/// error, the work must wait for those, and then go through [`carry_out`].
+#[inline]
+pub(crate) fn enter(
+    claims: &[Claim<'_>],
+    mark: &Mark,
+    zero: Zero,
+    after: &mut Dependencies,
+) -> Result<()> {
+    let _together = takes_turns(claims).then(|| SHARED_RANGES.lock());
+    admit(claims, Some(mark), zero, after)
+}
+
+/// Goes on after an error, since work that fails must be in order too.
+#[inline]
+fn admit(
+    claims: &[Claim<'_>],
+    mark: Option<&Mark>,
+    zero: Zero,
+    after: &mut Dependencies,
+) -> Result<()> {
+    let mut outcome = Ok(());
+    for claim in claims {
+        outcome = outcome.and(claim.allocation.admit(claim, mark, zero, after));
+    }
+    outcome
+}
+
+/// Runs `work` on this thread, once the claims are free.
+#[inline]
+pub(crate) fn pass<T>(
+    claims: &[Claim<'_>],
+    zero: Zero,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    check_devices(claims)?;
+    if claims.iter().all(|claim| claim.allocation.is_settled()) {
+        return carry_out(claims, Ok(()), work);
+    }
+    let mut after = Dependencies::new();
+    let turn = takes_turns(claims).then(Turn::new);
+    let mut admitted = match &turn {
+        Some(turn) => enter(claims, turn.mark(), zero, &mut after),
+        None => admit(claims, None, zero, &mut after),
+    };
+    for mark in after {
+        admitted = admitted.and(mark.wait());
+    }
+    carry_out(claims, admitted, work)
+}
+
+/// Does or submits `work`, whose dependencies are done or submitted, unless what it reads is
+/// spoiled. A failure spoils what it was to write.
+#[inline]
+pub(crate) fn carry_out<T>(
+    claims: &[Claim<'_>],
+    admitted: Result<()>,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let mut reads = claims.iter().filter(|claim| claim.access.reads());
+    let outcome = admitted
+        .and_then(|()| check_devices(claims))
+        .and_then(|()| reads.try_for_each(|claim| claim.allocation.check_unspoiled(&claim.range)))
+        .and_then(|()| work());
+    for Claim { allocation, range, access } in claims {
+        match &outcome {
+            Err(error) if access.writes() => allocation.spoil(range, error),
+            Ok(_) if *access == Access::Overwrite => allocation.unspoil(range),
+            _ => {}
+        }
+    }
+    outcome
+}

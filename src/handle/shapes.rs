@@ -1,0 +1,127 @@
+//! Rects, batches and files.
+
+use std::{
+    fs::File,
+    ops::{Range, RangeBounds},
+};
+
+use super::{MemoryHandle, Strided, request::RectEnd};
+use crate::{Result, transfer::End, work::run_now};
+
+pub(crate) fn ram_rect(bytes: *const [u8], at: Strided) -> RectEnd {
+    (End::borrowed(bytes.cast()), bytes.len(), at)
+}
+
+impl MemoryHandle {
+    /// Copies a rect of `extent` (`[bytes in a row, rows, slices]`) from `src` to `at`. The bytes
+    /// between the rows stay as they are.
+    ///
+    /// ```
+    /// use memdom::{Domain, Strided};
+    ///
+    /// let mut image = Domain::preferred()?.create(8)?;
+    /// let (extent, at) = ([2, 2, 1], Strided { offset: 1, row_pitch: 4, slice_pitch: 0 });
+    /// image.write_rect(at, (b"abcd", Strided::packed(extent)), extent)?;
+    /// assert_eq!(image.to_vec()?, b"\0ab\0\0cd\0");
+    /// # Ok::<(), memdom::Error>(())
+    /// ```
+    pub fn write_rect(
+        &mut self,
+        at: Strided,
+        src: (&[u8], Strided),
+        extent: [usize; 3],
+    ) -> Result<()> {
+        let piece = self.piece();
+        run_now(&piece.rect("write_rect", piece.rect_end(at), ram_rect(src.0, src.1), extent)?)
+    }
+
+    /// Copies the rect at `at` to `dst`.
+    pub fn read_rect(
+        &self,
+        at: Strided,
+        dst: (&mut [u8], Strided),
+        extent: [usize; 3],
+    ) -> Result<()> {
+        let piece = self.piece();
+        run_now(&piece.rect(
+            "read_rect",
+            ram_rect(&raw mut *dst.0, dst.1),
+            piece.rect_end(at),
+            extent,
+        )?)
+    }
+
+    /// Copies a rect from a handle in any domain to `at`.
+    pub fn copy_rect_from(
+        &mut self,
+        at: Strided,
+        src: (&MemoryHandle, Strided),
+        extent: [usize; 3],
+    ) -> Result<()> {
+        let piece = self.piece();
+        run_now(&piece.rect(
+            "copy_rect_from",
+            piece.rect_end(at),
+            src.0.piece().rect_end(src.1),
+            extent,
+        )?)
+    }
+
+    /// Copies the rect at `from` to `to`. If they may overlap, it goes through temporary memory.
+    pub fn copy_rect_within(
+        &mut self,
+        from: Strided,
+        to: Strided,
+        extent: [usize; 3],
+    ) -> Result<()> {
+        run_now(&self.piece().rect_within(from, to, extent)?)
+    }
+
+    /// Fills each row of a rect as [`MemoryHandle::fill`] would.
+    pub fn fill_rect(&mut self, at: Strided, extent: [usize; 3], pattern: &[u8]) -> Result<()> {
+        run_now(&self.piece().fill_rect(at, extent, pattern)?)
+    }
+
+    /// Writes each part at its offset. All are checked first, and where they overlap, the later
+    /// one wins. Small parts are packed, sent together, and placed by the device.
+    pub fn write_many(&mut self, parts: &[(usize, &[u8])]) -> Result<()> {
+        run_now(&self.piece().write_many(parts.iter().copied())?)
+    }
+
+    /// Fills each part from its offset. All are checked first.
+    pub fn read_many(&self, parts: &mut [(usize, &mut [u8])]) -> Result<()> {
+        run_now(
+            &self
+                .piece()
+                .read_many(parts.iter_mut().map(|(offset, out)| (*offset, &raw mut **out)))?,
+        )
+    }
+
+    /// Copies each range of `src` to its offset, as [`MemoryHandle::write_many`] does.
+    pub fn copy_many_from(
+        &mut self,
+        src: &MemoryHandle,
+        parts: &[(usize, Range<usize>)],
+    ) -> Result<()> {
+        run_now(&self.piece().copy_many(src.piece(), parts.iter().cloned())?)
+    }
+
+    /// Reads `range` of `file` to `offset`, with bounded memory.
+    ///
+    /// The file's cursor plays no part (on Windows it moves). A range past the file's end is
+    /// `OutOfBounds`, with nothing changed. A failure midway is `Io`, and spoils the destination.
+    pub fn load(&mut self, offset: usize, file: &File, range: impl RangeBounds<u64>) -> Result<()> {
+        run_now(&self.piece().load(offset, file, range)?)
+    }
+
+    /// Writes `range` to `file` at `file_offset`, with bounded memory. The file must not be open
+    /// for appending. As with any write, `File::sync_data` makes it durable.
+    pub fn store(
+        &self,
+        range: impl RangeBounds<usize>,
+        file: &File,
+        file_offset: u64,
+    ) -> Result<()> {
+        run_now(&self.piece().store(range, file, file_offset)?)
+    }
+}

@@ -1,0 +1,98 @@
+//! The kinds of memory, and the APIs that provide them.
+
+use std::fmt;
+
+/// A kind of memory. With a device, it makes a [`Domain`](crate::Domain).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Kind {
+    /// Ordinary RAM.
+    Host,
+    /// An OpenCL `cl_mem` buffer.
+    OpenCl,
+    /// Host memory that an OpenCL driver has pinned.
+    OpenClPinned,
+    /// Coarse-grained OpenCL shared virtual memory.
+    SvmCoarse,
+    /// Fine-grained OpenCL shared virtual memory.
+    SvmFine,
+    /// Intel unified shared memory that stays on the host.
+    UsmHost,
+    /// Intel unified shared memory that stays on the device.
+    UsmDevice,
+    /// Intel unified shared memory that migrates.
+    UsmShared,
+    /// CUDA device memory.
+    Cuda,
+    /// Host memory that CUDA has page-locked.
+    CudaPinned,
+    /// CUDA managed memory.
+    CudaManaged,
+}
+
+/// A driver interface. Devices are numbered within one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Api {
+    Host,
+    OpenCl,
+    Cuda,
+}
+
+impl Kind {
+    /// Every kind, whether or not this build or machine has it.
+    pub const ALL: &[Kind] = &[
+        Kind::Host,
+        Kind::OpenCl,
+        Kind::OpenClPinned,
+        Kind::SvmCoarse,
+        Kind::SvmFine,
+        Kind::UsmHost,
+        Kind::UsmDevice,
+        Kind::UsmShared,
+        Kind::Cuda,
+        Kind::CudaPinned,
+        Kind::CudaManaged,
+    ];
+
+    /// The name that [`Domain::open`](crate::Domain::open) takes, such as `svm-fine`.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Kind::Host => "host",
+            Kind::OpenCl => "opencl",
+            Kind::OpenClPinned => "opencl-pinned",
+            Kind::SvmCoarse => "svm-coarse",
+            Kind::SvmFine => "svm-fine",
+            Kind::UsmHost => "usm-host",
+            Kind::UsmDevice => "usm-device",
+            Kind::UsmShared => "usm-shared",
+            Kind::Cuda => "cuda",
+            Kind::CudaPinned => "cuda-pinned",
+            Kind::CudaManaged => "cuda-managed",
+        }
+    }
+
+    pub(crate) const fn api(self) -> Api {
+        match self {
+            Kind::Host => Api::Host,
+            Kind::Cuda | Kind::CudaPinned | Kind::CudaManaged => Api::Cuda,
+            _ => Api::OpenCl,
+        }
+    }
+
+    /// The backend that provides this kind, which is also its Cargo feature, and whether it is on.
+    pub(crate) const fn backend(self) -> (&'static str, bool) {
+        match self {
+            Kind::Host => ("host", true),
+            Kind::OpenCl | Kind::OpenClPinned => ("opencl", cfg!(feature = "opencl")),
+            Kind::SvmCoarse | Kind::SvmFine => ("svm", cfg!(feature = "svm")),
+            Kind::UsmHost | Kind::UsmDevice | Kind::UsmShared => ("usm", cfg!(feature = "usm")),
+            Kind::Cuda | Kind::CudaPinned | Kind::CudaManaged => ("cuda", cfg!(feature = "cuda")),
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}

@@ -1,0 +1,102 @@
+//! Reports of finished operations, for whoever asks.
+
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+    time::Instant,
+};
+
+use crate::{Domain, Route, process::Alert, sync::Mutex, work::Work};
+
+/// When an operation was asked for, started and ended, all on the host's clock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Times {
+    /// When the call was made.
+    pub queued: Instant,
+    /// When all that it waited for was over.
+    pub start: Instant,
+    /// When its bytes had landed.
+    pub end: Instant,
+}
+
+/// One finished transfer or launch.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Profile {
+    /// The operation, such as `write`.
+    pub operation: &'static str,
+    /// The domain of the handle that it was called on.
+    pub domain: Domain,
+    /// The bytes that it moved or filled.
+    pub bytes: usize,
+    /// How they travelled.
+    pub route: Route,
+    /// When.
+    pub times: Times,
+    /// Whether it ended in an error.
+    pub failed: bool,
+}
+
+type Callback = Arc<dyn Fn(&Profile) + Send + Sync>;
+
+static OBSERVERS: Mutex<Vec<Callback>> = Mutex::new(Vec::new());
+
+/// Keeps an observer installed. See [`observe`].
+#[must_use = "dropping it removes the observer"]
+pub struct Observer(Callback);
+
+/// Calls `observer` for each operation that ends, in any domain, until the result is dropped.
+///
+/// It runs on the thread that saw the end, before any wait for that operation returns, so it must
+/// not use a queue or an event. A queue made while an observer is installed takes its times from
+/// the device; an older one gives the times at which the host submitted the work and saw it end.
+pub fn observe(observer: impl Fn(&Profile) + Send + Sync + 'static) -> Observer {
+    let callback: Callback = Arc::new(observer);
+    let mut observers = OBSERVERS.lock();
+    observers.push(callback.clone());
+    Alert::Observed.raise();
+    Observer(callback)
+}
+
+impl Drop for Observer {
+    fn drop(&mut self) {
+        let mut observers = OBSERVERS.lock();
+        observers.retain(|other| !Arc::ptr_eq(other, &self.0));
+        if observers.is_empty() {
+            Alert::Observed.clear();
+        }
+    }
+}
+
+impl std::fmt::Debug for Observer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Observer").finish_non_exhaustive()
+    }
+}
+
+#[inline]
+pub(crate) fn is_observed() -> bool {
+    Alert::Observed.is_raised()
+}
+
+/// A report that lacks its times and its outcome.
+pub(crate) fn draft(work: &(impl Work + ?Sized)) -> Option<Profile> {
+    let (label, now) = (work.label()?, Instant::now());
+    Some(Profile {
+        operation: label.operation,
+        domain: label.domain.clone(),
+        bytes: label.bytes,
+        route: work.route(),
+        times: Times { queued: now, start: now, end: now },
+        failed: false,
+    })
+}
+
+pub(crate) fn publish(profile: &Profile) {
+    let observers = OBSERVERS.lock().clone();
+    for observer in observers {
+        // A panic here must not leave the operation's waiters hanging.
+        _ = catch_unwind(AssertUnwindSafe(|| observer(profile)));
+    }
+}

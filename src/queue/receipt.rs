@@ -1,0 +1,85 @@
+//! What is kept about one operation beyond its number: its error, its times and its profile.
+
+use std::{
+    sync::{Arc, OnceLock},
+    time::{Duration, Instant},
+};
+
+use crate::{
+    Error, Profile, Result, Times,
+    device::{Fence, Link, Patience},
+    profile,
+};
+
+/// Shared with the operation's event. Written before the operation counts as complete.
+#[derive(Default)]
+pub(super) struct Outcome {
+    pub(super) error: OnceLock<Error>,
+    pub(super) times: OnceLock<Times>,
+}
+
+/// One moment on both the device's clock and the host's.
+pub(super) struct Clock {
+    fence: Fence,
+    host: Instant,
+}
+
+impl Clock {
+    /// Uses a stream of its own, so that it waits for nobody's work.
+    pub(super) fn read(link: &Arc<Link>) -> Result<Self> {
+        let stream = link.watch(link.driver().create_stream(true))?;
+        // SAFETY: the stream was just made, and is released only below.
+        let clock = unsafe { Fence::record(link, stream, true) }.and_then(|fence| {
+            fence.wait(Patience::Eager)?;
+            Ok(Self { fence, host: Instant::now() })
+        });
+        // SAFETY: the stream is ours, and is not used again.
+        unsafe { link.driver().release_stream(stream) };
+        clock
+    }
+
+    /// The clocks drift, and CUDA gives intervals in 24 bits.
+    pub(super) fn is_stale(&self) -> bool {
+        self.host.elapsed() > Duration::from_secs(2)
+    }
+}
+
+/// Follows a timed or observed operation to its end.
+pub(super) struct Receipt {
+    outcome: Arc<Outcome>,
+    queued: Instant,
+    start: Instant,
+    start_on_device: Option<(Arc<Clock>, Fence)>,
+    profile: Option<Profile>,
+}
+
+impl Receipt {
+    pub(super) fn new(outcome: Arc<Outcome>, profile: Option<Profile>) -> Box<Self> {
+        let now = Instant::now();
+        Box::new(Self { outcome, queued: now, start: now, start_on_device: None, profile })
+    }
+
+    pub(super) fn start(&mut self, on_device: Option<(Arc<Clock>, Fence)>) {
+        (self.start, self.start_on_device) = (Instant::now(), on_device);
+    }
+
+    pub(super) fn close(self, end: Option<&Fence>, lost: bool) {
+        let now = Instant::now();
+        let on_device = self.start_on_device.as_ref().zip(end).and_then(|((clock, start), end)| {
+            Some((clock.host + start.since(&clock.fence)?, end.since(start)?))
+        });
+        let (start, end) = match on_device {
+            // The two clocks agree only to some microseconds, so keep within what the host saw.
+            Some((start, length)) => {
+                let start = start.min(now.checked_sub(length).unwrap_or(now)).max(self.start);
+                (start, (start + length).min(now))
+            }
+            None => (self.start, now),
+        };
+        let times = *self.outcome.times.get_or_init(|| Times { queued: self.queued, start, end });
+        if let Some(draft) = self.profile {
+            let failed = lost || self.outcome.error.get().is_some();
+            profile::publish(&Profile { times, failed, ..draft });
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! The queued twins of rects, batches and files.
+
+use std::{
+    fs::File,
+    ops::{Range, RangeBounds},
+};
+
+use super::{Download, Event, Queue};
+use crate::{MemoryHandle, Result, Strided, handle::shapes::ram_rect, transfer::End};
+
+impl Queue {
+    /// Queues [`MemoryHandle::write_rect`]. Like [`Queue::write`], it returns once `src` is consumed.
+    pub fn write_rect(
+        &self,
+        dst: &mut MemoryHandle,
+        at: Strided,
+        src: (&[u8], Strided),
+        extent: [usize; 3],
+    ) -> Result<Event> {
+        let piece = dst.piece();
+        self.submit_borrowed(piece.rect(
+            "write_rect",
+            piece.rect_end(at),
+            ram_rect(src.0, src.1),
+            extent,
+        )?)
+    }
+
+    /// Queues a read of the rect at `at`, whose rows come back end to end.
+    pub fn read_rect(
+        &self,
+        src: &MemoryHandle,
+        at: Strided,
+        extent: [usize; 3],
+    ) -> Result<Download> {
+        let (piece, packed) = (src.piece(), (End::NOWHERE, usize::MAX, Strided::packed(extent)));
+        self.download(piece.rect("read_rect", packed, piece.rect_end(at), extent)?)
+    }
+
+    /// Queues [`MemoryHandle::copy_rect_from`].
+    pub fn copy_rect(
+        &self,
+        dst: &mut MemoryHandle,
+        at: Strided,
+        src: (&MemoryHandle, Strided),
+        extent: [usize; 3],
+    ) -> Result<Event> {
+        let piece = dst.piece();
+        self.submit(piece.rect(
+            "copy_rect",
+            piece.rect_end(at),
+            src.0.piece().rect_end(src.1),
+            extent,
+        )?)
+    }
+
+    /// Queues [`MemoryHandle::copy_rect_within`].
+    pub fn copy_rect_within(
+        &self,
+        handle: &mut MemoryHandle,
+        from: Strided,
+        to: Strided,
+        extent: [usize; 3],
+    ) -> Result<Event> {
+        self.submit(handle.piece().rect_within(from, to, extent)?)
+    }
+
+    /// Queues [`MemoryHandle::fill_rect`].
+    pub fn fill_rect(
+        &self,
+        dst: &mut MemoryHandle,
+        at: Strided,
+        extent: [usize; 3],
+        pattern: &[u8],
+    ) -> Result<Event> {
+        self.submit(dst.piece().fill_rect(at, extent, pattern)?.into_owned()?)
+    }
+
+    /// Queues [`MemoryHandle::write_many`]. Like [`Queue::write`], it returns once the parts are consumed.
+    pub fn write_many(&self, dst: &mut MemoryHandle, parts: &[(usize, &[u8])]) -> Result<Event> {
+        self.submit_borrowed(dst.piece().write_many(parts.iter().copied())?)
+    }
+
+    /// Queues a read of `ranges`, which come back end to end.
+    pub fn read_many(&self, src: &MemoryHandle, ranges: &[Range<usize>]) -> Result<Download> {
+        self.download(src.piece().download_many(ranges.iter().cloned())?)
+    }
+
+    /// Queues [`MemoryHandle::copy_many_from`].
+    pub fn copy_many(
+        &self,
+        dst: &mut MemoryHandle,
+        src: &MemoryHandle,
+        parts: &[(usize, Range<usize>)],
+    ) -> Result<Event> {
+        self.submit(dst.piece().copy_many(src.piece(), parts.iter().cloned())?)
+    }
+
+    /// Queues [`MemoryHandle::load`]. The range is checked against the file as it is now.
+    pub fn load(
+        &self,
+        dst: &mut MemoryHandle,
+        offset: usize,
+        file: &File,
+        range: impl RangeBounds<u64>,
+    ) -> Result<Event> {
+        self.submit(dst.piece().load(offset, file, range)?.into_owned()?)
+    }
+
+    /// Queues [`MemoryHandle::store`]. Only the queue orders it against other uses of the file.
+    pub fn store(
+        &self,
+        src: &MemoryHandle,
+        range: impl RangeBounds<usize>,
+        file: &File,
+        file_offset: u64,
+    ) -> Result<Event> {
+        self.submit(src.piece().store(range, file, file_offset)?.into_owned()?)
+    }
+
+    /// Queues [`MemoryHandle::write_array`]. Like [`Queue::write`], it returns once `array` is consumed.
+    #[cfg(feature = "ndarray")]
+    pub fn write_array<T: bytemuck::Pod, D: ndarray::Dimension>(
+        &self,
+        dst: &mut MemoryHandle,
+        offset: usize,
+        array: &ndarray::ArrayRef<T, D>,
+    ) -> Result<Event> {
+        self.submit_borrowed(dst.piece().array(
+            offset,
+            (array.as_ptr(), crate::transfer::layout::Role::Src),
+            array,
+        )?)
+    }
+}

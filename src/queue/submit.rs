@@ -1,0 +1,356 @@
+//! Putting work on a timeline: inline where the driver can order it, and otherwise for the worker.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::{
+    Event, Mark, Timeline,
+    receipt::{Clock, Outcome, Receipt},
+    timeline::{Ending, Flight, State, Status},
+};
+use crate::{
+    Error, Result,
+    device::{Fence, Patience},
+    driver::{Command, RawStream, Then},
+    gate::{self, Claim, Claims, Dependencies},
+    profile,
+    sync::{MutexGuard, atomic::Ordering},
+    transfer::{self, Recorder},
+    work::{Label, Placement, Work},
+};
+
+/// Past this many operations on the stream, a driver's own queue may fill up and block its caller.
+pub(super) const DEEPEST_STREAM: u64 = 512;
+const MOST_SHARING_A_FENCE: u64 = 32;
+
+/// An operation on its way through the timeline.
+pub(super) struct Ticket {
+    number: u64,
+    admitted: Result<()>,
+    /// Made only when there is something to put in it, or another thread may need to.
+    outcome: Option<Arc<Outcome>>,
+    receipt: Option<Box<Receipt>>,
+}
+
+pub(super) struct Job {
+    work: Box<dyn Work + Send>,
+    after: Dependencies,
+    ticket: Ticket,
+}
+
+type Fences = SmallVec<[Arc<Fence>; 2]>;
+
+impl Timeline {
+    /// Queues `work` behind `after` and behind whatever its claims conflict with.
+    #[inline]
+    pub(crate) fn submit(
+        self: &Arc<Self>,
+        work: impl Work + Send + 'static,
+        after: Dependencies,
+    ) -> Result<Event> {
+        let usable = self.generation.check().and_then(|()| self.link.check());
+        usable
+            .and_then(|()| gate::check_devices(&work.claims()))
+            .map_err(|error| work.blame(error))?;
+        Ok(self.enqueue(work, after, true))
+    }
+
+    /// Queues work for the gate itself, which has cleared its claims.
+    pub(crate) fn submit_cleared(self: &Arc<Self>, work: impl Work + Send + 'static) -> Mark {
+        self.enqueue(work, Dependencies::new(), false).mark
+    }
+
+    /// Drops `garbage` on the worker.
+    pub(crate) fn dispose(self: &Arc<Self>, garbage: impl Send + 'static) {
+        self.submit_cleared(Disposal { _garbage: garbage });
+    }
+
+    fn enqueue(
+        self: &Arc<Self>,
+        work: impl Work + Send + 'static,
+        mut after: Dependencies,
+        gated: bool,
+    ) -> Event {
+        let mut issued = self.issued.lock();
+        *issued += 1;
+        let mark = Mark { timeline: self.clone(), number: *issued };
+        let mut ticket =
+            Ticket { number: mark.number, admitted: Ok(()), outcome: None, receipt: None };
+        if self.timed || profile::is_observed() {
+            let draft = profile::is_observed().then(|| profile::draft(&work)).flatten();
+            ticket.receipt =
+                Some(Receipt::new(ticket.outcome.get_or_insert_default().clone(), draft));
+        }
+        let claims = work.claims();
+        if gated {
+            ticket.admitted = gate::enter(&claims, &mark, transfer::zero_soon, &mut after);
+        }
+
+        let inline = match work.placement(&self.link) {
+            Placement::Stream { brief } => self.fences_for(&after).is_some_and(|fences| {
+                let state = self.state.lock();
+                let free = state.deferred == 0 && self.has_room_for(mark.number);
+                free && {
+                    self.put_on_stream(state, &work, &claims, &fences, brief, &mut ticket);
+                    true
+                }
+            }),
+            Placement::Caller => {
+                let ready = self.poll(mark.number - 1).unwrap_or(false)
+                    && after.iter().all(|earlier| earlier.poll().unwrap_or(false));
+                ready && {
+                    let outcome = self.run(&work, &claims, &mut ticket);
+                    let mut state = self.state.lock();
+                    ticket.note(&mut state, outcome);
+                    // Callbacks may queue more work here.
+                    drop(issued);
+                    self.complete(state, mark.number);
+                    return Event { mark, outcome: ticket.outcome };
+                }
+            }
+            Placement::Worker => false,
+        };
+        drop(claims);
+        if inline {
+            drop(issued);
+            self.retire_now_and_then(mark.number);
+            return Event { mark, outcome: ticket.outcome };
+        }
+
+        let outcome = Some(ticket.outcome.get_or_insert_default().clone());
+        let job = Job { work: Box::new(work), after, ticket };
+        let mut state = self.state.lock();
+        state.deferred += 1;
+        if self.rouse_worker(&mut state).is_ok() {
+            state.backlog.push_back(job);
+        } else {
+            // With no thread to be had there is no backlog either, so the caller takes the job.
+            drop(state);
+            self.perform(job);
+        }
+        Event { mark, outcome }
+    }
+
+    fn has_room_for(&self, number: u64) -> bool {
+        number - self.completed.load(Ordering::Relaxed) <= DEEPEST_STREAM
+    }
+
+    /// The fences that stand for `after`, if this timeline's stream can wait for all of it.
+    fn fences_for(&self, after: &Dependencies) -> Option<Fences> {
+        let mut fences = Fences::new();
+        for Mark { timeline, number } in after.iter().filter(|mark| !mark.is_done()) {
+            timeline.generation.check().ok()?;
+            match timeline.status(&mut timeline.state.lock(), *number) {
+                Status::Done => {}
+                Status::Flying { fence, .. } if Arc::ptr_eq(&timeline.link, &self.link) => {
+                    fences.extend(fence)
+                }
+                _ => return None,
+            }
+        }
+        Some(fences)
+    }
+
+    fn open_stream(&self, state: &mut State) -> Result<RawStream> {
+        if let Some(stream) = state.stream {
+            return Ok(stream);
+        }
+        let stream = match self.timed {
+            true => self.link.watch(self.link.driver().create_stream(true)),
+            false => self.link.take_stream(),
+        };
+        Ok(*state.stream.insert(stream?))
+    }
+
+    fn put_on_stream(
+        &self,
+        mut state: MutexGuard<'_, State>,
+        work: &(impl Work + ?Sized),
+        claims: &[Claim<'_>],
+        fences: &[Arc<Fence>],
+        brief: bool,
+        ticket: &mut Ticket,
+    ) {
+        let number = ticket.number;
+        let brief = brief && fences.is_empty() && ticket.receipt.is_none();
+        let joins = brief
+            && state.flying.back().is_some_and(|flight| {
+                matches!(flight.ending, Ending::Open { brief: true })
+                    && number - flight.first < MOST_SHARING_A_FENCE
+            });
+        if !joins {
+            self.seal(&mut state);
+        }
+
+        let stream = self.open_stream(&mut state);
+        for fence in fences {
+            let (driver, command) = (self.link.driver(), Command::Await(fence.raw));
+            // SAFETY: the stream and the fence are live, and of this driver.
+            let held_back =
+                |stream: &RawStream| unsafe { driver.submit(*stream, command, Then::Return) };
+            if !stream.as_ref().is_ok_and(|stream| self.link.watch(held_back(stream)).is_ok()) {
+                // Even work that fails must not end before its dependencies.
+                _ = fence.wait(Patience::Eager);
+            }
+        }
+        if let Some(receipt) = &mut ticket.receipt {
+            receipt.start(
+                stream.as_ref().ok().and_then(|stream| self.start_on_device(&mut state, *stream)),
+            );
+        }
+        let mut held = Vec::new();
+        let outcome = gate::carry_out(claims, ticket.admitted.clone(), || {
+            stream
+                .clone()
+                .and_then(|stream| {
+                    // SAFETY: the stream is this timeline's, and `held` goes into the flight.
+                    let mut recorder =
+                        unsafe { Recorder::new(&self.link, stream, Then::Return, &mut held) };
+                    // SAFETY: the gate has admitted the claims, and the stream waits for the rest.
+                    unsafe { work.submit(&mut recorder) }
+                })
+                .map_err(|error| work.blame(error))
+        });
+        ticket.note(&mut state, outcome.map_err(|error| work.blame(error)));
+
+        match state.flying.back_mut() {
+            Some(flight) if joins => {
+                flight.last = number;
+                flight.held.append(&mut held);
+            }
+            _ => {
+                let ending = if stream.is_ok() { Ending::Open { brief } } else { Ending::Reached };
+                let receipt = ticket.receipt.take();
+                state.flying.push_back(Flight {
+                    first: number,
+                    last: number,
+                    ending,
+                    held,
+                    receipt,
+                });
+            }
+        }
+        if self.timed || self.adopted {
+            self.seal(&mut state);
+        }
+        self.wake_waiters(&state);
+        if !state.callbacks.is_empty() {
+            _ = self.rouse_worker(&mut state);
+        }
+    }
+
+    fn start_on_device(&self, state: &mut State, stream: RawStream) -> Option<(Arc<Clock>, Fence)> {
+        if self.timed && state.clock.as_ref().is_none_or(|clock| clock.is_stale()) {
+            state.clock = Clock::read(&self.link).ok().map(Arc::new);
+        }
+        // SAFETY: the stream is this timeline's.
+        Some((state.clock.clone()?, unsafe { Fence::record(&self.link, stream, true) }.ok()?))
+    }
+
+    /// Keeps the list of flights short for a caller who never waits.
+    #[inline]
+    fn retire_now_and_then(&self, number: u64) {
+        if number.is_multiple_of(2 * MOST_SHARING_A_FENCE) {
+            let behind = number.saturating_sub(self.completed.load(Ordering::Relaxed));
+            // Far enough back to be fenced already.
+            let lags =
+                [MOST_SHARING_A_FENCE, behind / 2, behind.saturating_sub(2 * MOST_SHARING_A_FENCE)];
+            let mut lags =
+                lags.into_iter().filter(|lag| (MOST_SHARING_A_FENCE..behind).contains(lag));
+            lags.any(|lag| self.poll(number - lag).unwrap_or(true));
+        }
+    }
+
+    /// Runs work whose predecessors and dependencies have all ended.
+    fn run(
+        &self,
+        work: &(impl Work + ?Sized),
+        claims: &[Claim<'_>],
+        ticket: &mut Ticket,
+    ) -> Result<()> {
+        if let Some(receipt) = &mut ticket.receipt {
+            receipt.start(None);
+        }
+        let outcome = gate::carry_out(claims, ticket.admitted.clone(), || {
+            // SAFETY: the gate has admitted the claims, and all that came before has ended.
+            let run = std::panic::AssertUnwindSafe(|| unsafe { work.run() });
+            std::panic::catch_unwind(run)
+                .unwrap_or_else(|_| Err(Error::invalid("the queued work panicked")))
+                .map_err(|error| work.blame(error))
+        })
+        .map_err(|error| work.blame(error));
+        if let Some(receipt) = ticket.receipt.take() {
+            receipt.close(None, outcome.is_err());
+        }
+        outcome
+    }
+
+    /// Carries out a deferred job, waiting as long as it takes.
+    pub(super) fn perform(&self, Job { work, after, mut ticket }: Job) {
+        let (number, placement) = (ticket.number, work.placement(&self.link));
+        let mut fences = self.fences_for(&after);
+        if fences.is_none() || !matches!(placement, Placement::Stream { .. }) {
+            // Its own predecessors come first, so that their callbacks are not kept waiting.
+            self.land_until(number - 1);
+            for earlier in &after {
+                let waited = earlier.timeline.wait(earlier.number, Patience::Idle);
+                ticket.admitted = ticket.admitted.and(waited);
+            }
+            fences = Some(Fences::new());
+        }
+        let claims = work.claims();
+        if let (Placement::Stream { brief }, Some(fences)) = (placement, fences) {
+            if !self.has_room_for(number) {
+                self.land_until(number - DEEPEST_STREAM / 2);
+            }
+            let mut state = self.state.lock();
+            state.deferred -= 1;
+            self.put_on_stream(state, &*work, &claims, &fences, brief, &mut ticket);
+            return self.retire_now_and_then(number);
+        }
+        let outcome = self.run(&*work, &claims, &mut ticket);
+        drop(claims);
+        // What the work owned is released before anyone sees it end.
+        _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| drop(work)));
+        let mut state = self.state.lock();
+        state.deferred -= 1;
+        ticket.note(&mut state, outcome);
+        self.complete(state, number);
+    }
+
+    /// Waits for the flights up to operation `number`, one by one unless all have ended.
+    pub(super) fn land_until(&self, number: u64) {
+        while !self.poll(number).unwrap_or(true) {
+            _ = self.wait(self.completed.load(Ordering::Acquire) + 1, Patience::Idle);
+        }
+    }
+}
+
+impl Ticket {
+    #[inline]
+    fn note(&mut self, state: &mut State, outcome: Result<()>) {
+        if let Err(error) = outcome {
+            state.first_error.get_or_insert_with(|| error.clone());
+            _ = self.outcome.get_or_insert_default().error.set(error);
+        }
+    }
+}
+
+struct Disposal<T> {
+    _garbage: T,
+}
+
+impl<T> Work for Disposal<T> {
+    fn label(&self) -> Option<Label<'_>> {
+        None
+    }
+
+    fn claims(&self) -> Claims<'_> {
+        Claims::new()
+    }
+
+    unsafe fn run(&self) -> Result<()> {
+        Ok(())
+    }
+}

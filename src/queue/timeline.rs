@@ -1,0 +1,386 @@
+//! The order of one queue's operations, and how far they have got.
+//!
+//! Operations are numbered from 1 and end in order. Those on the stream always come before those
+//! that wait for the worker. Locks are taken in the order `issued`, `retiring`, `state`, and no
+//! thread holds the `state` of two timelines.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::{Arc, Weak},
+};
+
+use smallvec::{Array, SmallVec};
+
+use super::{
+    receipt::{Clock, Receipt},
+    submit::Job,
+};
+use crate::{
+    Error, Result,
+    device::{Fence, Link, Patience, discover},
+    driver::RawStream,
+    process::{self, Generation},
+    sync::{
+        Condvar, Mutex, MutexGuard,
+        atomic::{AtomicU64, Ordering},
+    },
+    transfer::Held,
+};
+
+pub(crate) type Callback = Box<dyn FnOnce() + Send>;
+
+/// How the end of a [`Flight`] can be seen.
+#[derive(Clone)]
+pub(super) enum Ending {
+    /// No fence yet. One is recorded when somebody asks, or before work of unknown length.
+    Open {
+        brief: bool,
+    },
+    Fence(Arc<Fence>),
+    /// No fence could be had, so the stream was waited for.
+    Reached,
+}
+
+/// Consecutive operations on the stream that end together.
+pub(super) struct Flight {
+    pub(super) first: u64,
+    pub(super) last: u64,
+    pub(super) ending: Ending,
+    pub(super) held: Vec<Held>,
+    pub(super) receipt: Option<Box<Receipt>>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Worker {
+    #[default]
+    Absent,
+    Idle,
+    Busy,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub(super) stream: Option<RawStream>,
+    /// Keeps an adopted stream alive.
+    pub(super) stream_owner: Option<Held>,
+    pub(super) clock: Option<Arc<Clock>>,
+    pub(super) flying: VecDeque<Flight>,
+    pub(super) backlog: VecDeque<Job>,
+    /// The jobs in the backlog, and the one that the worker has taken from it.
+    pub(super) deferred: usize,
+    pub(super) callbacks: BTreeMap<u64, Vec<Callback>>,
+    pub(super) first_error: Option<Error>,
+    pub(super) waiters: usize,
+    pub(super) worker: Worker,
+    pub(super) closed: bool,
+}
+
+pub(crate) struct Timeline {
+    pub(super) this: Weak<Self>,
+    pub(super) link: Arc<Link>,
+    pub(super) timed: bool,
+    /// The stream is the user's, and may hold their own work between ours.
+    pub(super) adopted: bool,
+    pub(super) generation: Generation,
+    /// The last number given out. Held for a whole submission, which puts submissions in order.
+    pub(super) issued: Mutex<u64>,
+    pub(super) completed: AtomicU64,
+    /// The first operation whose end was not seen, because the device was lost.
+    pub(super) lost_from: AtomicU64,
+    retiring: Mutex<()>,
+    pub(super) state: Mutex<State>,
+    progress: Condvar,
+    pub(super) wake_worker: Condvar,
+}
+
+/// How far an operation has got.
+pub(super) enum Status {
+    Done,
+    /// On the stream. It ends with operation `last`.
+    Flying {
+        last: u64,
+        fence: Option<Arc<Fence>>,
+    },
+    NotSubmitted,
+}
+
+impl Timeline {
+    pub(crate) fn new(link: &Arc<Link>, timed: bool) -> Arc<Self> {
+        Self::with_state(link, timed, State::default())
+    }
+
+    /// `stream` must be an in-order stream of this link's context, which `owner` keeps alive.
+    #[allow(dead_code, reason = "only some features adopt streams")]
+    pub(crate) unsafe fn adopt(link: &Arc<Link>, stream: RawStream, owner: Held) -> Arc<Self> {
+        let state = State { stream: Some(stream), stream_owner: Some(owner), ..State::default() };
+        Self::with_state(link, false, state)
+    }
+
+    fn with_state(link: &Arc<Link>, timed: bool, state: State) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            link: link.clone(),
+            timed,
+            adopted: state.stream.is_some(),
+            generation: Generation::current(),
+            issued: Mutex::new(0),
+            completed: AtomicU64::new(0),
+            lost_from: AtomicU64::new(u64::MAX),
+            retiring: Mutex::new(()),
+            state: Mutex::new(state),
+            progress: Condvar::default(),
+            wake_worker: Condvar::default(),
+        })
+    }
+
+    /// The last operation queued so far.
+    pub(crate) fn latest(self: &Arc<Self>) -> Mark {
+        let number = if self.generation.is_current() { *self.issued.lock() } else { u64::MAX };
+        Mark { timeline: self.clone(), number }
+    }
+
+    #[inline]
+    pub(super) fn is_done(&self, number: u64) -> bool {
+        self.completed.load(Ordering::Acquire) >= number
+    }
+
+    /// Gives the last flight its fence, if it has none.
+    pub(super) fn seal(&self, state: &mut State) {
+        let (Some(stream), Some(flight)) = (state.stream, state.flying.back_mut()) else { return };
+        if let Ending::Open { .. } = flight.ending {
+            // SAFETY: the stream lives until nothing is flying.
+            flight.ending = match unsafe { Fence::record(&self.link, stream, self.timed) } {
+                Ok(fence) => Ending::Fence(Arc::new(fence)),
+                Err(_) => {
+                    // SAFETY: as above. A failure loses the device, which retiring then sees.
+                    _ = unsafe { self.link.drain(stream) };
+                    Ending::Reached
+                }
+            };
+        }
+    }
+
+    pub(super) fn status(&self, state: &mut State, number: u64) -> Status {
+        if self.is_done(number) {
+            return Status::Done;
+        }
+        let index = state.flying.partition_point(|flight| flight.last < number);
+        if index + 1 == state.flying.len() {
+            self.seal(state);
+        }
+        match state.flying.get(index).filter(|flight| flight.first <= number) {
+            Some(Flight { last, ending: Ending::Fence(fence), .. }) => {
+                Status::Flying { last: *last, fence: Some(fence.clone()) }
+            }
+            Some(flight) => Status::Flying { last: flight.last, fence: None },
+            None => Status::NotSubmitted,
+        }
+    }
+
+    /// Fails only where waiting is impossible. The operation's own error is in its event.
+    pub(super) fn wait(&self, number: u64, patience: Patience) -> Result<()> {
+        if let Status::Flying { last, fence } = self.wait_until_submitted(number)? {
+            // An error loses the device, which retiring then sees.
+            _ = fence.map(|fence| fence.wait(patience));
+            self.retire(last);
+        }
+        Ok(())
+    }
+
+    fn wait_until_submitted(&self, number: u64) -> Result<Status> {
+        while !self.is_done(number) {
+            self.generation.check()?;
+            let mut state = self.state.lock();
+            match self.status(&mut state, number) {
+                // Only a worker that has not begun the work is sure never to touch its memory.
+                Status::NotSubmitted if process::is_exiting() && process::is_quiet() => {
+                    return Err(Error::unavailable("the process is exiting"));
+                }
+                Status::NotSubmitted => {
+                    state.waiters += 1;
+                    self.progress.wait(state).waiters -= 1;
+                }
+                submitted => return Ok(submitted),
+            }
+        }
+        Ok(Status::Done)
+    }
+
+    pub(super) fn poll(&self, number: u64) -> Result<bool> {
+        if self.is_done(number) {
+            return Ok(true);
+        }
+        self.generation.check()?;
+        let status = self.status(&mut self.state.lock(), number);
+        if let Status::Flying { last, fence } = status
+            && fence.is_none_or(|fence| fence.poll().unwrap_or(true))
+        {
+            self.retire(last);
+        }
+        Ok(self.is_done(number))
+    }
+
+    /// Ends the flights up to operation `last`, whose fence was reached.
+    fn retire(&self, last: u64) {
+        let retiring = self.retiring.lock();
+        let mut state = self.state.lock();
+        let count = state.flying.partition_point(|flight| flight.last <= last);
+        if count == 0 {
+            return;
+        }
+        let lost = self.link.check().err();
+        if let Some(error) = &lost {
+            self.lost_from.fetch_min(state.flying[0].first, Ordering::Relaxed);
+            state.first_error.get_or_insert_with(|| error.clone());
+        }
+        // The flights stay listed until they are complete, so that nobody takes them for unsubmitted.
+        let landed = state.flying.range_mut(..count);
+        let receipts: Vec<_> =
+            landed.filter_map(|f| Some((f.receipt.take()?, f.ending.clone()))).collect();
+        if !receipts.is_empty() {
+            drop(state);
+            for (receipt, ending) in receipts {
+                let end = if let Ending::Fence(fence) = &ending { Some(&**fence) } else { None };
+                receipt.close(end, lost.is_some());
+            }
+            state = self.state.lock();
+        }
+        let landed: SmallVec<[Flight; 2]> = state.flying.drain(..count).collect();
+        let callbacks = self.advance(state, last);
+        drop((retiring, landed));
+        call(callbacks);
+    }
+
+    /// Ends an operation that ran on this thread, after everything before it.
+    pub(super) fn complete(&self, state: MutexGuard<'_, State>, number: u64) {
+        call(self.advance(state, number));
+    }
+
+    fn advance(&self, mut state: MutexGuard<'_, State>, number: u64) -> Vec<Callback> {
+        self.completed.fetch_max(number, Ordering::Release);
+        let mut due = Vec::new();
+        while let Some(entry) = state.callbacks.first_entry().filter(|entry| *entry.key() <= number)
+        {
+            due.extend(entry.remove());
+        }
+        self.wake_waiters(&state);
+        due
+    }
+
+    #[inline]
+    pub(super) fn wake_waiters(&self, state: &State) {
+        // Notifying is a system call, even with nobody to hear it.
+        if state.waiters > 0 {
+            self.progress.notify_all();
+        }
+    }
+}
+
+fn call(callbacks: Vec<Callback>) {
+    for callback in callbacks {
+        // Users' wakers and destructors run here, and one's panic must not stop the others.
+        _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(callback));
+    }
+}
+
+/// One operation of one timeline.
+pub(crate) struct Mark {
+    pub(super) timeline: Arc<Timeline>,
+    pub(super) number: u64,
+}
+
+impl Clone for Mark {
+    fn clone(&self) -> Self {
+        Self { timeline: self.timeline.clone(), number: self.number }
+    }
+
+    /// Spares the reference count when the queue is the same, as it mostly is.
+    #[inline]
+    fn clone_from(&mut self, source: &Self) {
+        if !self.shares_queue(source) {
+            self.timeline = source.timeline.clone();
+        }
+        self.number = source.number;
+    }
+}
+
+impl Mark {
+    /// Whether its end has been seen. Calls no driver.
+    #[inline]
+    pub(crate) fn is_done(&self) -> bool {
+        self.timeline.is_done(self.number)
+    }
+
+    #[inline]
+    pub(crate) fn shares_queue(&self, other: &Mark) -> bool {
+        Arc::ptr_eq(&self.timeline, &other.timeline)
+    }
+
+    /// Adds this to a list that keeps the latest unfinished mark of each queue.
+    #[inline]
+    pub(crate) fn merge_into<A: Array<Item = Mark>>(&self, marks: &mut SmallVec<A>) {
+        match marks.iter_mut().find(|mark| mark.shares_queue(self)) {
+            Some(mark) => mark.number = mark.number.max(self.number),
+            None => {
+                marks.retain(|mark| !mark.is_done());
+                marks.push(self.clone());
+            }
+        }
+    }
+
+    /// Waits for the end, good or bad. Fails only where waiting is impossible.
+    pub(crate) fn wait(&self) -> Result<()> {
+        self.timeline.wait(self.number, Patience::Eager)
+    }
+
+    /// Waits until the operation is on its stream or over, and gives its fence unless it is over.
+    #[allow(dead_code, reason = "only some features share streams")]
+    pub(crate) fn wait_until_submitted(&self) -> Result<Option<Arc<Fence>>> {
+        match self.timeline.wait_until_submitted(self.number)? {
+            Status::Flying { fence, .. } => Ok(fence),
+            _ => Ok(None),
+        }
+    }
+
+    pub(crate) fn poll(&self) -> Result<bool> {
+        self.timeline.poll(self.number)
+    }
+
+    /// Calls `callback` after the end, even if nobody waits. After a fork, never.
+    pub(crate) fn when_done(&self, callback: Callback) {
+        let timeline = &self.timeline;
+        if !timeline.generation.is_current() {
+            return std::mem::forget(callback);
+        }
+        let mut state = timeline.state.lock();
+        if let Status::Done = timeline.status(&mut state, self.number) {
+            drop(state);
+            return callback();
+        }
+        state.callbacks.entry(self.number).or_default().push(callback);
+        if timeline.rouse_worker(&mut state).is_err() {
+            drop(state);
+            _ = self.wait();
+        }
+    }
+}
+
+/// A blocking call's place among the work in flight. It ends when dropped.
+pub(crate) struct Turn(Mark);
+
+impl Turn {
+    pub(crate) fn new() -> Self {
+        Self(Mark { timeline: Timeline::new(&discover::host().link, false), number: 1 })
+    }
+
+    pub(crate) fn mark(&self) -> &Mark {
+        &self.0
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let Mark { timeline, number } = &self.0;
+        timeline.complete(timeline.state.lock(), *number);
+    }
+}

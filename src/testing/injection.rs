@@ -1,0 +1,1 @@
+//! Making driver calls fail.

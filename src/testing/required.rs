@@ -1,0 +1,11 @@
+//! Domains whose absence is a failure.
+
+use crate::{Domain, Error};
+
+/// Why each name in the comma list `MEMDOM_REQUIRE` that does not open, does not.
+pub fn missing_required() -> Vec<(String, Error)> {
+    let list = std::env::var_os("MEMDOM_REQUIRE").unwrap_or_default();
+    let list = list.to_string_lossy();
+    let names = list.split(',').map(str::trim).filter(|name| !name.is_empty());
+    names.filter_map(|name| Some((name.to_owned(), Domain::open(name).err()?))).collect()
+}

@@ -1,0 +1,39 @@
+//! Holding a queue up, so that races show.
+
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+use crate::{
+    Queue, Result,
+    gate::Claims,
+    work::{Label, Work},
+};
+
+/// Holds back all that is queued after it, until it is dropped.
+#[derive(Debug)]
+#[must_use = "dropping it releases the queue"]
+pub struct Stall(#[expect(dead_code, reason = "dropping it is the signal")] Sender<()>);
+
+struct Held(Receiver<()>);
+
+impl Stall {
+    /// Stalls `queue`, without blocking.
+    pub fn new(queue: &Queue) -> Result<Self> {
+        let (sender, receiver) = channel();
+        queue.submit(Held(receiver)).map(|_| Self(sender))
+    }
+}
+
+impl Work for Held {
+    fn label(&self) -> Option<Label<'_>> {
+        None
+    }
+
+    fn claims(&self) -> Claims<'_> {
+        Claims::new()
+    }
+
+    unsafe fn run(&self) -> Result<()> {
+        _ = self.0.recv();
+        Ok(())
+    }
+}

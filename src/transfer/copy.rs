@@ -1,0 +1,203 @@
+//! Every write, read and copy, of any shape, as one operation.
+
+use std::sync::Arc;
+
+use super::{
+    End, Recorder, Route, direct,
+    end::Spot,
+    layout::{Layout, Role, Window},
+    native,
+    route::{self, Plan},
+    staged,
+};
+use crate::{
+    Domain, MemoryHandle, Result,
+    backends::host::pages,
+    device::{Link, Tuning},
+    driver::MapMode,
+    gate::{Access, Claims},
+    work::{Label, Placement, Work},
+};
+
+pub(crate) struct Transfer {
+    operation: &'static str,
+    /// By [`Role`]. At least one is a handle's memory.
+    pub(crate) ends: [End; 2],
+    pub(crate) layout: Layout,
+    /// Room for the packed source, where a shape may overlap itself.
+    pub(crate) via: Option<Box<MemoryHandle>>,
+    fresh: bool,
+}
+
+/// Carries out a copy to its end, by the best route.
+#[inline]
+pub(super) unsafe fn copy(ends: [Spot<'_>; 2], window: &Window<'_>, tuning: &Tuning) -> Result<()> {
+    // SAFETY: each route has the caller's conditions, and gets the ends that it is for.
+    unsafe {
+        match route::plan(ends, window) {
+            Plan::Direct => direct::copy(ends, window, tuning),
+            Plan::Native(device) => Recorder::run(&device.link, |recorder| {
+                native::copy(recorder, device, ends, window)
+            })?,
+            Plan::Staged => staged::copy(ends, window)?,
+            Plan::Mapped => copy_mapped(ends, window, tuning)?,
+        }
+    }
+    Ok(())
+}
+
+/// The window is a whole layout.
+unsafe fn copy_mapped(ends: [Spot<'_>; 2], window: &Window<'_>, tuning: &Tuning) -> Result<()> {
+    let span = |role| {
+        window.dense(role).map_or_else(|| window.layout.span(role), |at| at..at + window.len())
+    };
+    let writes =
+        if window.dense(Role::Dst).is_some() { MapMode::Overwrite } else { MapMode::Modify };
+    let spans = [(span(Role::Dst), writes), (span(Role::Src), MapMode::Read)];
+    // SAFETY: the spans bound what the copy touches.
+    unsafe { direct::with_mapped(ends, spans, |ends| copy(ends, window, tuning)) }
+}
+
+impl Transfer {
+    /// The layout must lie within both ends, and a shape that may overlap itself needs `via`.
+    #[inline]
+    pub(crate) fn new(operation: &'static str, ends: [End; 2], layout: Layout) -> Self {
+        Self { operation, ends, layout, via: None, fresh: false }
+    }
+
+    /// The domain of the destination handle, or else of the source.
+    #[inline]
+    pub(crate) fn domain(&self) -> &Domain {
+        match &self.ends {
+            [End::Memory { allocation, .. }, _] | [_, End::Memory { allocation, .. }] => {
+                &allocation.domain
+            }
+            _ => unreachable!("a transfer has a handle at one end"),
+        }
+    }
+
+    #[inline]
+    fn spots(&self) -> [Spot<'_>; 2] {
+        [self.ends[0].spot(), self.ends[1].spot()]
+    }
+
+    #[inline]
+    pub(crate) fn is_brief(&self) -> bool {
+        self.layout.cost() <= self.domain().device().tuning.brief
+    }
+
+    /// Pinned memory of the handle's device, if that lets a stream take the transfer.
+    pub(crate) fn pinned_stand_in(&self, link: &Link) -> Option<End> {
+        let (domain, len) = (self.domain(), self.layout.bytes());
+        let device = domain.device();
+        let on_stream =
+            self.ends.iter().any(|end| end.belongs_to(link) && !end.spot().is_resident());
+        if !on_stream || len == 0 || len > device.tuning.detach_up_to || link.check().is_err() {
+            return None;
+        }
+        let scratch = Arc::new(device.pinned_scratch(len).ok()?);
+        Some(End::Scratch { domain: domain.sibling(device.pinned_slot), scratch })
+    }
+
+    /// Copies a small borrowed source, so that the transfer can outlive the call. Says if it did.
+    pub(crate) unsafe fn detach_source(&mut self, link: &Link) -> bool {
+        let (len, tuning) = (self.layout.bytes(), &self.domain().device().tuning);
+        let on_heap = || {
+            let mut room = pages::reserve::<u8>(len).ok()?;
+            Some(End::Ram { address: room.as_mut_ptr() as usize, owner: Some(Arc::new(room)) })
+        };
+        let Some(copy) = (len <= tuning.detach_up_to)
+            .then(|| self.pinned_stand_in(link).or_else(on_heap))
+            .flatten()
+        else {
+            return false;
+        };
+        // SAFETY: the caller still borrows the source, and the copy is new memory of its size.
+        unsafe {
+            direct::copy(
+                [copy.spot(), self.ends[1].spot()],
+                &self.layout.whole().packing(Role::Dst),
+                tuning,
+            )
+        };
+        self.layout.pack(Role::Src);
+        self.ends[1] = copy;
+        true
+    }
+
+    /// Gives a read its destination: dense RAM that may never have been touched.
+    pub(crate) fn aim_at_fresh(&mut self, destination: End) {
+        (self.ends[0], self.fresh) = (destination, true);
+    }
+}
+
+impl Work for Transfer {
+    #[inline]
+    fn label(&self) -> Option<Label<'_>> {
+        Some(Label { operation: self.operation, domain: self.domain(), bytes: self.layout.bytes() })
+    }
+
+    #[inline]
+    fn claims(&self) -> Claims<'_> {
+        let ([dst, src], layout) = (&self.ends, &self.layout);
+        let mut claims = Claims::new();
+        if layout.bytes() > 0 {
+            let writes =
+                if layout.dense(Role::Dst).is_some() { Access::Overwrite } else { Access::Patch };
+            if let Some(claim) = src.claim(|| layout.span(Role::Src), Access::Read) {
+                claims.push(claim);
+            }
+            if let Some(claim) = dst.claim(|| layout.span(Role::Dst), writes) {
+                claims.push(claim);
+            }
+        }
+        claims
+    }
+
+    fn route(&self) -> Route {
+        route::route(self.spots(), &self.layout.whole())
+    }
+
+    #[inline]
+    fn placement(&self, link: &Link) -> Placement {
+        let brief = self.is_brief();
+        match route::plan(self.spots(), &self.layout.whole()) {
+            _ if self.via.is_some() => Placement::Worker,
+            Plan::Native(_) if self.ends.iter().all(|end| end.belongs_to(link)) => {
+                Placement::Stream { brief }
+            }
+            Plan::Direct if brief => Placement::Caller,
+            _ => Placement::Worker,
+        }
+    }
+
+    #[inline]
+    unsafe fn submit(&self, recorder: &mut Recorder<'_>) -> Result<()> {
+        self.ends.iter().for_each(|end| recorder.hold(end.owner()));
+        // SAFETY: the placement found both ends on this device, and the gate has cleared them.
+        unsafe {
+            native::copy(recorder, self.domain().device(), self.spots(), &self.layout.whole())
+        }
+    }
+
+    #[inline]
+    unsafe fn run(&self) -> Result<()> {
+        let ([dst, src], window) = (self.spots(), self.layout.whole());
+        let tuning = &self.domain().device().tuning;
+        if self.fresh && window.len() >= 4 * pages::HUGE_PAGE && self.route() != Route::Direct {
+            // Copiers take small neighbouring pieces, and would all fault on the same huge page.
+            // SAFETY: the destination is dense RAM that is about to be overwritten.
+            unsafe { direct::prefault(dst.place.address(), window.len()) };
+        }
+        let Some(via) = &self.via else {
+            // SAFETY: the gate has cleared both ends.
+            return unsafe { copy([dst, src], &window, tuning) };
+        };
+        let via = via.piece().end(0);
+        // SAFETY: as above, and `via` is this transfer's own, with room for the packed source.
+        unsafe {
+            copy([via.spot(), src], &window.packing(Role::Dst), tuning)?;
+            copy([dst, via.spot()], &window.packing(Role::Src), tuning)
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Copies and fills by the host's own cores.
+
+use std::{ops::Range, ptr};
+
+use smallvec::SmallVec;
+
+use super::{
+    crew,
+    end::{Spot, moved},
+    layout::{Strip, Window},
+};
+use crate::{
+    Result,
+    backends::host::{
+        bytes::{self, Stores},
+        pages::HUGE_PAGE,
+    },
+    device::Tuning,
+    driver::MapMode,
+};
+
+/// Large enough that two threads seldom fault on one huge page, and small enough to share evenly.
+pub(super) fn piece_for(total: usize, tuning: &Tuning) -> usize {
+    (total / (4 * crew::threads()))
+        .clamp(tuning.piece, (16 * tuning.piece).min(HUGE_PAGE).max(tuning.piece))
+}
+
+fn stores_for(total: usize, tuning: &Tuning) -> Stores {
+    if total >= tuning.streaming_from { Stores::Streaming } else { Stores::Cached }
+}
+
+/// One thread's share of a copy between two addresses.
+#[inline]
+pub(super) unsafe fn copy_piece([dst, src]: [usize; 2], window: &Window<'_>, stores: Stores) {
+    window.for_each_strip(|Strip { at, step, width, count }| {
+        let to = (dst.wrapping_add(at[0]) as *mut u8, step[0]);
+        let from = (src.wrapping_add(at[1]) as *const u8, step[1]);
+        // SAFETY: the strip lies within the caller's ranges.
+        unsafe { bytes::copy_rows(to, from, width, count, stores) };
+    });
+    stores.finish();
+}
+
+/// Both ends are resident. Only a flat copy may overlap itself.
+#[inline]
+pub(super) unsafe fn copy(ends: [Spot<'_>; 2], window: &Window<'_>, tuning: &Tuning) {
+    let len = window.len();
+    if let Some([dst, src]) = window.flat().map(|at| moved(ends, at).map(|end| end.place.address()))
+        && dst.abs_diff(src) < len
+    {
+        // SAFETY: the caller's condition.
+        return unsafe { ptr::copy(src as *const u8, dst as *mut u8, len) };
+    }
+    let addresses = ends.map(|end| end.place.address());
+    let cost = window.layout.cost();
+    if cost < tuning.parallel_from {
+        // SAFETY: the caller's condition.
+        return unsafe { copy_piece(addresses, window, Stores::Cached) };
+    }
+    let stores = stores_for(len, tuning);
+    crew::for_each_piece(len, window.layout.piece(piece_for(cost, tuning)), |range| {
+        let (part, by) = window.part(range);
+        // SAFETY: the pieces are disjoint parts of the caller's ranges.
+        unsafe { copy_piece([addresses[0] + by[0], addresses[1] + by[1]], &part, stores) };
+    });
+}
+
+#[inline]
+pub(super) unsafe fn fill(address: usize, len: usize, pattern: &[u8], tuning: &Tuning) {
+    if len < tuning.parallel_from {
+        // SAFETY: the caller's condition.
+        return unsafe { bytes::fill(address as *mut u8, len, pattern) };
+    }
+    // A whole number of patterns and of cache lines, which stays in the nearest cache.
+    const TILE: usize = 16 << 10;
+    let repeats =
+        (TILE / pattern.len()).next_multiple_of(if pattern.len() <= 256 { 64 } else { 1 });
+    let repeated = pattern.repeat(repeats);
+    let tile = if repeated.is_empty() { pattern } else { &repeated };
+    let stores = stores_for(len, tuning);
+    crew::for_each_piece(len, piece_for(len, tuning), |Range { start, end }| {
+        let dst = (address + start) as *mut u8;
+        // SAFETY: the pieces are disjoint parts of the caller's range.
+        unsafe {
+            match (stores, pattern) {
+                (Stores::Cached, [_]) => bytes::fill(dst, end - start, pattern),
+                _ => stores.repeat(dst, end - start, tile, start % tile.len()),
+            }
+        }
+        stores.finish();
+    });
+}
+
+/// Faults in fresh memory, whose contents do not matter or are zero, on all cores.
+pub(crate) unsafe fn prefault(address: usize, len: usize) {
+    let lead_in = address % HUGE_PAGE;
+    crew::for_each_piece(lead_in + len, HUGE_PAGE, |piece| {
+        for at in (piece.start.max(lead_in)..piece.end).step_by(4096) {
+            // SAFETY: the byte is within the caller's range.
+            unsafe { ((address + at - lead_in) as *mut u8).write_volatile(0) };
+        }
+    });
+}
+
+/// Maps the spans of those ends that map freely, and calls `work` with plain RAM in their place.
+pub(super) unsafe fn with_mapped<'a, const N: usize>(
+    mut ends: [Spot<'a>; N],
+    spans: [(Range<usize>, MapMode); N],
+    work: impl FnOnce([Spot<'a>; N]) -> Result<()>,
+) -> Result<()> {
+    // Ends in one allocation share a map, since a writable one may not overlap another.
+    let mut wanted = SmallVec::<[(Spot<'a>, Range<usize>, MapMode); 2]>::new();
+    for (end, (span, mode)) in ends.iter().zip(spans).filter(|(end, _)| end.maps_freely()) {
+        let span = end.place.offset + span.start..end.place.offset + span.end;
+        match wanted.iter_mut().find(|(known, ..)| known.distance_from(end).is_some()) {
+            Some((_, known, mode)) => {
+                (*known, *mode) =
+                    (known.start.min(span.start)..known.end.max(span.end), MapMode::Modify);
+            }
+            None => wanted.push((*end, span, mode)),
+        }
+    }
+
+    let mut open = SmallVec::<[_; 2]>::new();
+    let mapped = wanted.into_iter().try_for_each(|(spot, span, mode)| {
+        let at = crate::driver::Place { offset: span.start, ..spot.place };
+        // SAFETY: the span is within the allocation, which counts as one range at the gate.
+        let address = unsafe { spot.device.link.map(at, span.len(), mode) }?;
+        for end in ends.iter_mut().filter(|end| end.distance_from(&spot).is_some()) {
+            *end = Spot::ram(address.wrapping_sub(span.start).wrapping_add(end.place.offset));
+        }
+        open.push((spot, at, address));
+        Ok(())
+    });
+    let mut outcome = mapped.and_then(|()| work(ends));
+    for (spot, at, address) in open {
+        // SAFETY: the map was opened above, and the work on it is over.
+        outcome = outcome.and(unsafe { spot.device.link.unmap(at, address) });
+    }
+    outcome
+}

@@ -1,0 +1,163 @@
+//! The ends of a transfer: as an operation holds them, and as a route sees them.
+
+use std::{ops::Range, sync::Arc};
+
+use super::Held;
+use crate::{
+    Domain, Kind,
+    device::{Device, Link, discover},
+    driver::{HostAccess, KindInfo, Place},
+    gate::{Access, Allocation, Claim},
+    pool::Scratch,
+};
+
+#[derive(Clone)]
+pub(crate) enum End {
+    /// A handle's memory, from `offset` on.
+    Memory { allocation: Arc<Allocation>, offset: usize },
+    /// The caller's memory. Without an owner it is borrowed, and the call must outlast the work.
+    Ram { address: usize, owner: Option<Held> },
+    /// Pinned memory of the library's own, in `domain`.
+    Scratch { domain: Domain, scratch: Arc<Scratch> },
+}
+
+impl End {
+    /// RAM from address 0: for offsets that are whole addresses, or until the real end is known.
+    pub(crate) const NOWHERE: End = End::Ram { address: 0, owner: None };
+
+    #[inline]
+    pub(crate) fn borrowed(pointer: *const u8) -> Self {
+        End::Ram { address: pointer as usize, owner: None }
+    }
+
+    /// Moves on by `bytes`. Scratch memory is used only from its start.
+    pub(crate) fn advanced(mut self, bytes: usize) -> Self {
+        if let End::Memory { offset: at, .. } | End::Ram { address: at, .. } = &mut self {
+            *at += bytes;
+        }
+        self
+    }
+
+    #[inline]
+    pub(crate) fn domain(&self) -> Option<&Domain> {
+        match self {
+            End::Memory { allocation, .. } => Some(&allocation.domain),
+            End::Scratch { domain, .. } => Some(domain),
+            End::Ram { .. } => None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn spot(&self) -> Spot<'_> {
+        match self {
+            End::Memory { allocation, offset } => {
+                Spot::new(&allocation.domain, allocation.place.add(*offset))
+            }
+            End::Scratch { domain, scratch } => Spot::new(domain, scratch.place()),
+            End::Ram { address, .. } => Spot::ram(*address),
+        }
+    }
+
+    #[inline]
+    pub(super) fn claim(
+        &self,
+        span: impl FnOnce() -> Range<usize>,
+        access: Access,
+    ) -> Option<Claim<'_>> {
+        let End::Memory { allocation, offset } = self else { return None };
+        let span = span();
+        Some(Claim { allocation, range: offset + span.start..offset + span.end, access })
+    }
+
+    /// Whether a failure of the stream of `link` would take this memory with it.
+    #[inline]
+    pub(super) fn belongs_to(&self, link: &Link) -> bool {
+        self.domain().is_some_and(|domain| std::ptr::eq(&*domain.device().link, link))
+    }
+
+    /// What must outlive submitted work. The gate sees to a handle's memory.
+    #[inline]
+    pub(super) fn owner(&self) -> Option<Held> {
+        match self {
+            End::Memory { .. } => None,
+            End::Ram { owner, .. } => owner.clone(),
+            End::Scratch { scratch, .. } => Some(scratch.clone()),
+        }
+    }
+}
+
+/// A place, with what is known about its memory.
+#[derive(Clone, Copy)]
+pub(super) struct Spot<'a> {
+    pub(super) place: Place,
+    pub(super) device: &'a Device,
+    pub(super) info: &'a KindInfo,
+}
+
+impl<'a> Spot<'a> {
+    #[inline]
+    pub(super) fn new(domain: &'a Domain, place: Place) -> Self {
+        Self { place, device: domain.device(), info: domain.info() }
+    }
+
+    #[inline]
+    pub(super) fn ram(address: usize) -> Self {
+        Self::in_slot(discover::host(), 0, Place::new(Kind::Host, address))
+    }
+
+    #[inline]
+    pub(super) fn in_slot(device: &'a Device, slot: usize, place: Place) -> Self {
+        Self { place, device, info: &device.slots[slot].info }
+    }
+
+    #[inline]
+    pub(super) fn add(self, bytes: usize) -> Self {
+        Self { place: self.place.add(bytes), ..self }
+    }
+
+    #[inline]
+    pub(super) fn is_resident(&self) -> bool {
+        self.info.host == HostAccess::Resident
+    }
+
+    /// Whether a map gives the memory itself, not a copy.
+    #[inline]
+    pub(super) fn maps_freely(&self) -> bool {
+        self.info.host == HostAccess::Mappable && self.device.tuning.shares_ram
+    }
+
+    /// Whether the copy engine of `device` uses it in place.
+    #[inline]
+    pub(super) fn is_pinned_for(&self, device: &Device) -> bool {
+        let (own, other) = (self.device.info(), device.info());
+        // Drivers that pin by importing do so for all their devices at once.
+        self.info.pinned && (self.device.is(device) || (own.api == other.api && own.import_pins))
+    }
+
+    pub(super) fn is_reached_by_kernels_of(&self, device: &Device) -> bool {
+        self.info.kernel_reach && self.device.is(device)
+    }
+
+    /// The place as the driver of `device` should be told it. Others' host memory is just RAM.
+    #[inline]
+    pub(super) fn place_for(&self, device: &Device) -> Place {
+        match self.is_resident() && !self.device.is(device) {
+            true => Place::new(Kind::Host, self.place.address()),
+            false => self.place,
+        }
+    }
+
+    /// How far after `other` this starts, if they may be parts of one allocation.
+    #[inline]
+    pub(super) fn distance_from(&self, other: &Spot<'_>) -> Option<isize> {
+        let same = self.place.base == other.place.base && self.place.kind == other.place.kind;
+        (same && self.device.is(other.device))
+            .then(|| self.place.offset.wrapping_sub(other.place.offset).cast_signed())
+    }
+}
+
+/// Moves each end of a pair.
+#[inline]
+pub(super) fn moved<'a>([dst, src]: [Spot<'a>; 2], [to, from]: [usize; 2]) -> [Spot<'a>; 2] {
+    [dst.add(to), src.add(from)]
+}

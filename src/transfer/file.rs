@@ -1,0 +1,181 @@
+//! Transfers between a file and memory: many threads read or write, straight to or from the
+//! memory or the ring.
+
+use std::{borrow::Borrow, fs::File, io, ops::Range, sync::OnceLock};
+
+use super::{
+    End, Route, crew, direct,
+    end::Spot,
+    layout::{Layout, Role},
+    staged,
+};
+use crate::{
+    Error, Result,
+    device::Ring,
+    driver::MapMode,
+    gate::{Access, Claims},
+    work::{Label, Work},
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Load,
+    Store,
+}
+
+impl Direction {
+    pub(crate) fn name(self) -> &'static str {
+        if self == Direction::Load { "load" } else { "store" }
+    }
+}
+
+pub(crate) struct FileTransfer<F> {
+    pub(crate) direction: Direction,
+    pub(crate) memory: End,
+    pub(crate) len: usize,
+    pub(crate) file: F,
+    pub(crate) position: u64,
+}
+
+impl FileTransfer<&File> {
+    pub(crate) fn into_owned(self) -> Result<FileTransfer<File>> {
+        let file = self.file.try_clone().map_err(|error| self.blame(Error::io(error)))?;
+        let Self { direction, memory, len, position, .. } = self;
+        Ok(FileTransfer { direction, memory, len, file, position })
+    }
+}
+
+/// One positional call. The memory may be uninitialised when loading.
+#[cfg(unix)]
+unsafe fn exchange(
+    direction: Direction,
+    file: &File,
+    position: u64,
+    address: usize,
+    len: usize,
+) -> io::Result<usize> {
+    let descriptor = std::os::fd::AsRawFd::as_raw_fd(file);
+    let position = libc::off_t::try_from(position).map_err(|_| io::ErrorKind::FileTooLarge)?;
+    // SAFETY: the caller's memory holds `len` bytes.
+    let count = unsafe {
+        match direction {
+            Direction::Load => libc::pread(descriptor, address as *mut _, len, position),
+            Direction::Store => libc::pwrite(descriptor, address as *const _, len, position),
+        }
+    };
+    usize::try_from(count).map_err(|_| io::Error::last_os_error())
+}
+
+#[cfg(windows)]
+unsafe fn exchange(
+    direction: Direction,
+    file: &File,
+    position: u64,
+    address: usize,
+    len: usize,
+) -> io::Result<usize> {
+    use std::{os::windows::fs::FileExt, slice};
+    // SAFETY: the caller's memory holds `len` bytes, which are initialised before a slice is made.
+    unsafe {
+        if direction == Direction::Store {
+            return file.seek_write(slice::from_raw_parts(address as *const u8, len), position);
+        }
+        (address as *mut u8).write_bytes(0, len);
+        file.seek_read(slice::from_raw_parts_mut(address as *mut u8, len), position)
+    }
+}
+
+impl<F: Borrow<File> + Sync> FileTransfer<F> {
+    /// Moves one range of the transfer, which lies at `address`.
+    unsafe fn piece(&self, Range { start, end }: Range<usize>, address: usize) -> Result<()> {
+        let mut done = 0;
+        while start + done < end {
+            let position = self.position + (start + done) as u64;
+            // SAFETY: this is the rest of the caller's piece.
+            match unsafe {
+                exchange(
+                    self.direction,
+                    self.file.borrow(),
+                    position,
+                    address + done,
+                    end - start - done,
+                )
+            } {
+                Ok(0) => {
+                    let kind = if self.direction == Direction::Load {
+                        io::ErrorKind::UnexpectedEof
+                    } else {
+                        io::ErrorKind::WriteZero
+                    };
+                    return Err(Error::io(io::Error::new(
+                        kind,
+                        format!("the file ends at byte {position}"),
+                    )));
+                }
+                Ok(count) => done += count,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(Error::io(error)),
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn in_place(&self, memory: Spot<'_>) -> Result<()> {
+        let (address, tuning) = (memory.place.address(), &self.memory.spot().device.tuning);
+        // Writes to one file take its lock in turn, so more threads would only queue up.
+        if self.len < tuning.parallel_from || self.direction == Direction::Store {
+            // SAFETY: the caller's condition.
+            return unsafe { self.piece(0..self.len, address) };
+        }
+        let failure = OnceLock::new();
+        crew::for_each_piece(self.len, direct::piece_for(self.len, tuning), |range| {
+            if failure.get().is_none() {
+                // SAFETY: the pieces are disjoint parts of the caller's range.
+                _ = unsafe { self.piece(range.clone(), address + range.start) }
+                    .map_err(|error| failure.set(error));
+            }
+        });
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+}
+
+impl<F: Borrow<File> + Sync> Work for FileTransfer<F> {
+    fn label(&self) -> Option<Label<'_>> {
+        Some(Label {
+            operation: self.direction.name(),
+            domain: self.memory.domain()?,
+            bytes: self.len,
+        })
+    }
+
+    fn claims(&self) -> Claims<'_> {
+        let access =
+            if self.direction == Direction::Load { Access::Overwrite } else { Access::Read };
+        self.memory.claim(|| 0..self.len, access).filter(|_| self.len > 0).into_iter().collect()
+    }
+
+    fn route(&self) -> Route {
+        let memory = self.memory.spot();
+        if memory.is_resident() || memory.maps_freely() { Route::Direct } else { Route::Staged }
+    }
+
+    unsafe fn run(&self) -> Result<()> {
+        let memory = self.memory.spot();
+        let (role, mode) = match self.direction {
+            Direction::Load => (Role::Dst, MapMode::Overwrite),
+            Direction::Store => (Role::Src, MapMode::Read),
+        };
+        // SAFETY: the gate has cleared the range, and the pipeline gives each piece its own room.
+        unsafe {
+            if self.route() == Route::Direct {
+                return direct::with_mapped([memory], [(0..self.len, mode)], |[memory]| {
+                    self.in_place(memory)
+                });
+            }
+            let (layout, ring) = (Layout::Flat(self.len), Ring::pinned(memory.device));
+            staged::through_ring((memory, role), &layout.whole(), ring, &|range, address| {
+                self.piece(range, address)
+            })
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! Fills, flat and rect, as one operation.
+
+use std::{ops::Range, sync::Arc};
+
+use smallvec::SmallVec;
+
+use super::{
+    End, Recorder, Route, direct,
+    end::Spot,
+    layout::{Axis, Grid, Layout, Role},
+    native,
+};
+use crate::{
+    Result,
+    backends::host::pages,
+    device::Link,
+    driver::MapMode,
+    gate::{Access, Allocation, Claims},
+    queue::Mark,
+    work::{Label, Placement, Work},
+};
+
+/// Each row of the layout's destination starts with the start of the pattern.
+pub(crate) struct Fill<P> {
+    operation: &'static str,
+    dst: End,
+    layout: Layout,
+    pattern: P,
+}
+
+impl<'a> Fill<&'a [u8]> {
+    /// The layout is flat or a grid, and lies within `dst`. The pattern is not empty.
+    #[inline]
+    pub(crate) fn new(
+        operation: &'static str,
+        dst: End,
+        layout: Layout,
+        pattern: &'a [u8],
+    ) -> Self {
+        let mut pattern = &pattern[..pattern.len().min(layout.mean_run().max(1))];
+        // A shorter pattern is one that more drivers take.
+        while pattern.len() <= 256 && pattern[..pattern.len() / 2] == pattern[pattern.len() / 2..] {
+            pattern = &pattern[..pattern.len() / 2];
+        }
+        Self { operation, dst, layout, pattern }
+    }
+
+    pub(crate) fn into_owned(self) -> Result<Fill<SmallVec<[u8; 16]>>> {
+        let pattern = if self.pattern.len() <= 16 {
+            SmallVec::from_slice(self.pattern)
+        } else {
+            let mut owned =
+                pages::reserve(self.pattern.len()).map_err(|error| self.blame(error))?;
+            owned.extend_from_slice(self.pattern);
+            owned.into()
+        };
+        Ok(Fill { operation: self.operation, dst: self.dst, layout: self.layout, pattern })
+    }
+}
+
+impl<P: AsRef<[u8]>> Fill<P> {
+    fn is_by_host(&self) -> bool {
+        let dst = self.dst.spot();
+        let gains_by_mapping =
+            self.layout.runs() > 1 || self.layout.bytes() >= dst.device.tuning.map_from;
+        dst.is_resident() || (dst.maps_freely() && gains_by_mapping)
+    }
+
+    /// The copies that spread a filled first row over the rest, each with its distance from that.
+    fn spreads(&self) -> impl Iterator<Item = (usize, Layout)> {
+        let (width, axes) = match &self.layout {
+            Layout::Grid(grid) => (grid.width, &grid.axes[..]),
+            _ => (0, &[][..]),
+        };
+        axes.iter().enumerate().map(move |(index, axis)| {
+            let from_first_row = |axis: &Axis, count| Axis { count, stride: [axis.stride[0], 0] };
+            let inner = axes[..index].iter().map(|axis| from_first_row(axis, axis.count));
+            (
+                axis.stride[0],
+                Grid::layout(width, inner.chain([from_first_row(axis, axis.count - 1)])),
+            )
+        })
+    }
+
+    unsafe fn by_host(&self, dst: Spot<'_>) {
+        let tuning = &self.dst.spot().device.tuning;
+        // SAFETY: the first row, and the copies of it, are the rows of the layout.
+        unsafe {
+            direct::fill(
+                dst.place.address(),
+                self.layout.mean_run(),
+                self.pattern.as_ref(),
+                tuning,
+            );
+            for (distance, layout) in self.spreads() {
+                direct::copy([dst.add(distance), dst], &layout.whole(), tuning);
+            }
+        }
+    }
+}
+
+impl<P: AsRef<[u8]>> Work for Fill<P> {
+    fn label(&self) -> Option<Label<'_>> {
+        let domain = self.dst.domain().filter(|_| !self.operation.is_empty())?;
+        Some(Label { operation: self.operation, domain, bytes: self.layout.bytes() })
+    }
+
+    #[inline]
+    fn claims(&self) -> Claims<'_> {
+        let access =
+            if self.layout.dense(Role::Dst).is_some() { Access::Overwrite } else { Access::Patch };
+        let claim = self.dst.claim(|| self.layout.span(Role::Dst), access);
+        claim.filter(|_| self.layout.bytes() > 0).into_iter().collect()
+    }
+
+    fn route(&self) -> Route {
+        if self.is_by_host() { Route::Direct } else { Route::Native }
+    }
+
+    #[inline]
+    fn placement(&self, link: &Link) -> Placement {
+        let dst = self.dst.spot();
+        let brief = self.layout.cost() <= dst.device.tuning.brief;
+        match self.is_by_host() {
+            false if self.dst.belongs_to(link) => Placement::Stream { brief },
+            true if brief && dst.is_resident() => Placement::Caller,
+            _ => Placement::Worker,
+        }
+    }
+
+    unsafe fn submit(&self, recorder: &mut Recorder<'_>) -> Result<()> {
+        let dst = self.dst.spot();
+        // SAFETY: the first row, and the copies of it, are the rows that the gate has cleared.
+        unsafe {
+            native::fill(recorder, dst, self.layout.mean_run(), self.pattern.as_ref())?;
+            self.spreads().try_for_each(|(distance, layout)| {
+                native::copy(recorder, dst.device, [dst.add(distance), dst], &layout.whole())
+            })
+        }
+    }
+
+    #[inline]
+    unsafe fn run(&self) -> Result<()> {
+        let dst = self.dst.spot();
+        let mode = if self.layout.dense(Role::Dst).is_some() {
+            MapMode::Overwrite
+        } else {
+            MapMode::Modify
+        };
+        // SAFETY: the gate has cleared the span.
+        unsafe {
+            if !self.is_by_host() {
+                return Recorder::run(&dst.device.link, |recorder| self.submit(recorder));
+            }
+            direct::with_mapped([dst], [(self.layout.span(Role::Dst), mode)], |[dst]| {
+                self.by_host(dst);
+                Ok(())
+            })
+        }
+    }
+}
+
+/// It has no name of its own: the operation that needed it takes the blame.
+fn zeroing(allocation: &Arc<Allocation>, range: Range<usize>) -> Fill<&'static [u8]> {
+    let dst = End::Memory { allocation: allocation.clone(), offset: range.start };
+    Fill::new("", dst, Layout::Flat(range.len()), &[0])
+}
+
+/// The gate's deferred zeroing, for a caller who may block.
+pub(crate) fn zero_now(allocation: &Arc<Allocation>, range: Range<usize>) -> Result<Option<Mark>> {
+    // SAFETY: the gate passes only ranges that nothing has touched, and holds their ledger.
+    unsafe { zeroing(allocation, range).run() }.map(|()| None)
+}
+
+/// The gate's deferred zeroing, for queued work. It goes on a queue of its own, so that a later
+/// reader of those zeros does not wait for whatever is ahead of the first.
+pub(crate) fn zero_soon(allocation: &Arc<Allocation>, range: Range<usize>) -> Result<Option<Mark>> {
+    let device = allocation.domain.device();
+    let work = zeroing(allocation, range.clone());
+    if work.placement(&device.link) == Placement::Caller {
+        return zero_now(allocation, range);
+    }
+    Ok(Some(device.chores().submit_cleared(work)))
+}

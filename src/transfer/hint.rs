@@ -1,0 +1,76 @@
+//! Migration and advice, as operations.
+
+use super::{End, Recorder};
+use crate::{
+    Advice, Error, Kind, Result, Side,
+    device::Link,
+    driver::Command,
+    gate::{Access, Claims},
+    work::{Label, Placement, Work},
+};
+
+#[derive(Clone, Copy)]
+pub(crate) enum HintKind {
+    Migrate(Side),
+    Advise(Advice),
+}
+
+impl HintKind {
+    pub(crate) fn name(self) -> &'static str {
+        if let HintKind::Migrate(_) = self { "migrate" } else { "advise" }
+    }
+}
+
+pub(crate) struct Hint {
+    pub(crate) at: End,
+    pub(crate) len: usize,
+    pub(crate) kind: HintKind,
+}
+
+impl Hint {
+    fn has_driver(&self) -> bool {
+        self.at.spot().place.kind != Kind::Host
+    }
+}
+
+impl Work for Hint {
+    fn label(&self) -> Option<Label<'_>> {
+        Some(Label { operation: self.kind.name(), domain: self.at.domain()?, bytes: self.len })
+    }
+
+    fn claims(&self) -> Claims<'_> {
+        self.at.claim(|| 0..self.len, Access::Hint).filter(|_| self.len > 0).into_iter().collect()
+    }
+
+    fn placement(&self, link: &Link) -> Placement {
+        match self.has_driver() {
+            true if self.at.belongs_to(link) => Placement::Stream { brief: false },
+            true => Placement::Worker,
+            false => Placement::Caller,
+        }
+    }
+
+    unsafe fn submit(&self, recorder: &mut Recorder<'_>) -> Result<()> {
+        let (at, len) = (self.at.spot().place, self.len);
+        // SAFETY: the gate has cleared the range.
+        unsafe {
+            recorder.push(match self.kind {
+                HintKind::Migrate(to) => Command::Migrate { at, len, to },
+                HintKind::Advise(advice) => Command::Advise { at, len, advice },
+            })
+        }
+    }
+
+    unsafe fn run(&self) -> Result<()> {
+        match self.kind {
+            _ if self.has_driver() => Recorder::run(&self.at.spot().device.link, |recorder| {
+                // SAFETY: the caller's condition.
+                unsafe { self.submit(recorder) }
+            }),
+            HintKind::Advise(Advice::Raw(_)) => {
+                Err(Error::unsupported("host memory takes no vendor's advice"))
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Fills on a device: by the driver, by a kernel, or by doubling a seed.
+
+use super::{chunks, copy_run, kernels, kernels_reach};
+use crate::{
+    Result,
+    backends::host::bytes,
+    driver::Command,
+    transfer::{Recorder, end::Spot},
+};
+
+/// Larger fills were reported to hang NVIDIA's OpenCL.
+const LARGEST_FILL: usize = 1 << 30;
+
+pub(in crate::transfer) unsafe fn fill(
+    recorder: &mut Recorder<'_>,
+    dst: Spot<'_>,
+    len: usize,
+    pattern: &[u8],
+) -> Result<()> {
+    let (device, period) = (dst.device, pattern.len());
+    let (info, tuning) = (device.info(), &device.tuning);
+    let aligned =
+        if dst.place.kind == crate::Kind::OpenCl { dst.place.offset } else { dst.place.address() };
+    let driver_takes_it = period.is_power_of_two()
+        && period <= info.longest_fill
+        && (aligned | len).is_multiple_of(period);
+    let driver_is_best =
+        driver_takes_it && (len < tuning.kernel_from || (period == 1 && info.fast_memset));
+    let by_kernel = !driver_is_best
+        && period <= kernels::LONGEST_PATTERN
+        && (!tuning.shares_ram || len >= tuning.kernel_from)
+        && kernels_reach(device, &[dst]);
+    if !by_kernel && !driver_takes_it {
+        // SAFETY: the caller's condition.
+        return unsafe { double(recorder, dst, len, pattern) };
+    }
+    chunks(len, LARGEST_FILL / period * period, false).try_for_each(|(start, len)| {
+        let dst = dst.add(start);
+        // SAFETY: the chunk is within the caller's range, and starts on a whole pattern.
+        unsafe {
+            match by_kernel {
+                true => kernels::fill(recorder, dst, len, pattern),
+                false => recorder.push(Command::Fill { dst: dst.place, len, pattern }),
+            }
+        }
+    })
+}
+
+/// Uploads some whole patterns, then copies what is written over what is not.
+unsafe fn double(
+    recorder: &mut Recorder<'_>,
+    dst: Spot<'_>,
+    len: usize,
+    pattern: &[u8],
+) -> Result<()> {
+    let device = dst.device;
+    let mut done = device.tuning.kernel_from.max(1).next_multiple_of(pattern.len()).min(len);
+    let seed = recorder.host_scratch(device, done)?;
+    // SAFETY: the seed holds `done` bytes. Each later copy reads what is written, and writes
+    // beyond it, within the caller's range.
+    unsafe {
+        bytes::fill(seed.place.pointer(), done, pattern);
+        copy_run(recorder, device, [dst, seed], done)?;
+        while done < len {
+            let step = done.min(len - done);
+            copy_run(recorder, device, [dst.add(done), dst], step)?;
+            done += step;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,177 @@
+//! Launching the helper kernels. The values here match the structs of `backends/kernels/helpers.c`.
+//!
+//! The device must have its helpers, and its kernels must reach every end.
+
+use super::chunks;
+use crate::{
+    Result,
+    device::Device,
+    driver::{Command, Helper},
+    transfer::{
+        Recorder,
+        end::Spot,
+        layout::{Axis, Grid, Layout, Window},
+    },
+};
+
+pub(super) const LONGEST_PATTERN: usize = 256;
+const WORD: usize = 16;
+/// Keeps a launch's thread numbers within 32 bits.
+const MOST_THREADS: usize = 1 << 30;
+const TABLE_ENTRIES: usize = 1 << 16;
+
+unsafe fn launch<const N: usize>(
+    recorder: &mut Recorder<'_>,
+    kernel: Helper,
+    memory: [Spot<'_>; N],
+    values: &[u64],
+    threads: usize,
+) -> Result<()> {
+    let (memory, groups) = (&memory.map(|spot| spot.place), threads.div_ceil(Helper::GROUP).max(1));
+    // SAFETY: the caller's values keep the kernel within its ranges.
+    unsafe { recorder.push(Command::Helper { kernel, memory, values, groups }) }
+}
+
+/// `len` is at most 1 GiB, and the pattern at most [`LONGEST_PATTERN`].
+pub(super) unsafe fn fill(
+    recorder: &mut Recorder<'_>,
+    dst: Spot<'_>,
+    len: usize,
+    pattern: &[u8],
+) -> Result<()> {
+    let period_in_words = pattern.len() >> pattern.len().trailing_zeros().min(WORD.ilog2());
+    let stride = period_in_words * Helper::GROUP;
+    // Enough threads to fill a large card, and beyond that, more stores for each one's set-up.
+    let rounds = (len / WORD / (1 << 17)).clamp(1, 32);
+    let mut values = [0u64; 5 + 35];
+    values[..5]
+        .copy_from_slice(&[dst.place.offset, len, pattern.len(), stride, rounds].map(|v| v as u64));
+    let repeated = bytemuck::cast_slice_mut::<u64, u8>(&mut values[5..]);
+    repeated.iter_mut().zip(pattern.iter().cycle()).for_each(|(slot, byte)| *slot = *byte);
+    let threads = (len / WORD).div_ceil(stride * rounds) * stride;
+    // SAFETY: the kernel writes `len` bytes from the place.
+    unsafe { launch(recorder, Helper::Fill, [dst], &values, threads) }
+}
+
+pub(super) unsafe fn copy(
+    recorder: &mut Recorder<'_>,
+    device: &Device,
+    ends: [Spot<'_>; 2],
+    len: usize,
+) -> Result<()> {
+    let values = [ends[0].place.offset, ends[1].place.offset, len].map(|v| v as u64);
+    let threads = if device.tuning.shares_ram { 1 } else { (len / WORD).min(MOST_THREADS) };
+    // SAFETY: the kernel copies `len` bytes between the places, with any number of threads.
+    unsafe { launch(recorder, Helper::Copy, ends, &values, threads) }
+}
+
+/// How many threads share a run, as a power of two. A CPU's threads gain nothing by sharing.
+fn lane_bits(device: &Device, run: usize, most: u32) -> u32 {
+    if device.tuning.shares_ram {
+        0
+    } else {
+        (run / (2 * WORD)).max(run.min(4)).max(1).ilog2().min(most)
+    }
+}
+
+/// Returns `false`, having done nothing, if there is no room for a batch's table.
+pub(super) unsafe fn copy_shape(
+    recorder: &mut Recorder<'_>,
+    device: &Device,
+    ends: [Spot<'_>; 2],
+    window: &Window<'_>,
+) -> Result<bool> {
+    // SAFETY: both cover exactly the caller's window.
+    unsafe {
+        match window.layout {
+            Layout::Grid(grid) if grid.axes.len() <= 2 => {
+                copy_rect(recorder, device, ends, grid, window).map(|()| true)
+            }
+            _ => copy_parts(recorder, device, ends, window),
+        }
+    }
+}
+
+unsafe fn copy_rect(
+    recorder: &mut Recorder<'_>,
+    device: &Device,
+    mut ends: [Spot<'_>; 2],
+    grid: &Grid,
+    window: &Window<'_>,
+) -> Result<()> {
+    let mut grid = grid.clone();
+    if let Some(role) = window.packed {
+        grid.pack(role);
+        ends[role as usize] = ends[role as usize].add(window.range.start.wrapping_neg());
+    }
+    let (width, rows) = (grid.width, grid.axes[0]);
+    let slices = grid.axes.get(1).copied().unwrap_or(Axis { count: 1, stride: [0; 2] });
+    let bits = lane_bits(device, width, 16);
+    let rows_at_once = (MOST_THREADS >> bits) - 1;
+    for (start, len) in chunks(window.len(), width.saturating_mul(rows_at_once), false) {
+        let (start, end) = (window.range.start + start, window.range.start + start + len);
+        let [dst, src] = [0, 1].map(|i| [ends[i].place.offset, rows.stride[i], slices.stride[i]]);
+        let values = [dst, src, [width, rows.count, start / width], [start, end, bits as usize]];
+        let values = values.map(|three| three.map(|v| v as u64));
+        let threads = (end.div_ceil(width) - start / width) << bits;
+        // SAFETY: the kernel clips each row to `start..end`, which is within the window.
+        unsafe { launch(recorder, Helper::CopyRect, ends, values.as_flattened(), threads) }?;
+    }
+    Ok(())
+}
+
+unsafe fn copy_parts(
+    recorder: &mut Recorder<'_>,
+    device: &Device,
+    ends: [Spot<'_>; 2],
+    window: &Window<'_>,
+) -> Result<bool> {
+    type Entry = [u64; 3];
+    let bits = lane_bits(device, window.layout.mean_run(), Helper::GROUP.ilog2());
+    // Long parts are cut, so that none keeps its few threads busy long after the rest.
+    let longest = if device.tuning.shares_ram { 1 << 20 } else { (16 * WORD) << bits };
+    let mut left = 0;
+    window.for_each_strip(|strip| left += strip.count * strip.width.div_ceil(longest));
+
+    let Some(on_device) =
+        recorder.device_scratch(device, left.min(TABLE_ENTRIES) * size_of::<Entry>())
+    else {
+        return Ok(false);
+    };
+    let mut table: Option<(Spot<'_>, usize)> = None;
+    window.try_for_each_run(|at, len| {
+        chunks(len, longest, false).try_for_each(|(start, len)| {
+            let size = left.min(TABLE_ENTRIES);
+            let (on_host, count) = match table.take() {
+                Some(filling) => filling,
+                None => (recorder.host_scratch(device, size * size_of::<Entry>())?, 0),
+            };
+            let [dst, src] = [0, 1].map(|i| ends[i].place.offset.wrapping_add(at[i]) + start);
+            // SAFETY: the host's table is aligned scratch memory with room for `size` entries,
+            // the device's is as large, and the entries are runs of the caller's window.
+            unsafe {
+                on_host
+                    .place
+                    .pointer::<Entry>()
+                    .add(count)
+                    .write([dst, src, len].map(|v| v as u64));
+                if count + 1 < size {
+                    table = Some((on_host, count + 1));
+                    return Ok(());
+                }
+                left -= size;
+                let (dst, src) = (on_device.place, on_host.place_for(device));
+                recorder.push(Command::Copy { dst, src, len: size * size_of::<Entry>() })?;
+                let values = [on_device.place.offset, size, bits as usize].map(|v| v as u64);
+                launch(
+                    recorder,
+                    Helper::CopyParts,
+                    [ends[0], ends[1], on_device],
+                    &values,
+                    size << bits,
+                )
+            }
+        })
+    })?;
+    Ok(true)
+}

@@ -1,0 +1,114 @@
+//! Putting one operation's commands on a stream.
+
+use std::{any::Any, sync::Arc};
+
+use super::end::Spot;
+use crate::{
+    Result,
+    device::{Device, Fence, Link, discover},
+    driver::{Command, RawStream, Then},
+    pool::Scratch,
+};
+
+/// Something that must outlive submitted work.
+pub(crate) type Held = Arc<dyn Any + Send + Sync>;
+
+pub(crate) struct Recorder<'a> {
+    link: &'a Arc<Link>,
+    stream: RawStream,
+    then: Then,
+    held: &'a mut Vec<Held>,
+    /// Set while the last command carried `then` itself, with the fence that this gave.
+    concluded: Option<Option<Fence>>,
+}
+
+impl<'a> Recorder<'a> {
+    /// The stream must be a live one of `link`, and `held` must be kept until its work has ended.
+    #[inline]
+    pub(crate) unsafe fn new(
+        link: &'a Arc<Link>,
+        stream: RawStream,
+        then: Then,
+        held: &'a mut Vec<Held>,
+    ) -> Self {
+        Self { link, stream, then, held, concluded: None }
+    }
+
+    /// Records on a stream of its own, and waits for it, after an error too.
+    #[inline]
+    pub(crate) fn run(
+        link: &Arc<Link>,
+        record: impl FnOnce(&mut Recorder<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let (stream, mut held) = (link.stream()?, Vec::new());
+        // SAFETY: the stream is lent to us, and is waited for before `held` is dropped.
+        let mut recorder = unsafe { Recorder::new(link, stream.raw, Then::Wait, &mut held) };
+        let outcome = record(&mut recorder).and_then(|()| recorder.finish());
+        if outcome.is_err() {
+            // SAFETY: the stream is still ours.
+            _ = unsafe { link.drain(stream.raw) };
+        }
+        outcome.map(drop)
+    }
+
+    /// The conditions of [`Driver`](crate::driver::Driver) apply to the command.
+    #[inline]
+    pub(crate) unsafe fn push(&mut self, command: Command<'_>) -> Result<()> {
+        self.concluded = None;
+        // SAFETY: the stream is live, and the rest is the caller's condition.
+        self.link
+            .watch(unsafe { self.link.driver().submit(self.stream, command, Then::Return) })
+            .map(drop)
+    }
+
+    /// As [`Recorder::push`], for what is likely the last command. It saves a driver call.
+    #[inline]
+    pub(crate) unsafe fn conclude(&mut self, command: Command<'_>) -> Result<()> {
+        // SAFETY: the stream is live, the rest is the caller's condition, and the fence is new.
+        unsafe {
+            let fence =
+                self.link.watch(self.link.driver().submit(self.stream, command, self.then))?;
+            self.concluded = Some(fence.map(|raw| Fence::new(self.link, raw)));
+        }
+        Ok(())
+    }
+
+    /// Makes sure that `then` follows the last command.
+    #[inline]
+    pub(crate) fn finish(&mut self) -> Result<Option<Fence>> {
+        if self.concluded.is_none() {
+            // SAFETY: a mark touches no memory.
+            unsafe { self.conclude(Command::Mark) }?;
+        }
+        Ok(self.concluded.take().flatten())
+    }
+
+    #[inline]
+    pub(crate) fn hold(&mut self, held: impl IntoIterator<Item = Held>) {
+        self.held.extend(held);
+    }
+
+    fn keep<'d>(&mut self, device: &'d Device, slot: usize, scratch: Scratch) -> Spot<'d> {
+        let spot = Spot::in_slot(device, slot, scratch.place());
+        self.held.push(Arc::new(scratch));
+        spot
+    }
+
+    /// Plain device memory until the work ends, if there is room.
+    pub(super) fn device_scratch<'d>(
+        &mut self,
+        device: &'d Device,
+        len: usize,
+    ) -> Option<Spot<'d>> {
+        Some(self.keep(device, 0, device.plain_scratch(len).ok()?))
+    }
+
+    /// Host memory until the work ends: pinned if there is room.
+    pub(super) fn host_scratch<'d>(&mut self, device: &'d Device, len: usize) -> Result<Spot<'d>> {
+        if let Ok(scratch) = device.pinned_scratch(len) {
+            return Ok(self.keep(device, device.pinned_slot, scratch));
+        }
+        let host = discover::host();
+        Ok(self.keep(host, 0, Scratch::take(&host.slots[0].pool, len)?))
+    }
+}

@@ -1,0 +1,147 @@
+//! The staging pipeline: one stage fills a pinned ring while another drains it.
+//!
+//! A stage is the host's cores or a device's copy engine. Positions count bytes in packed order,
+//! and position `p` lies at `p % ring.len`. The caller's thread drives both stages, and is the
+//! only one to call a driver.
+
+mod cores;
+mod engine;
+
+use std::ops::Range;
+
+use cores::Cores;
+use engine::Engine;
+
+use super::{
+    Recorder, crew, direct,
+    end::Spot,
+    layout::{Role, Window},
+    native,
+};
+use crate::{
+    Result,
+    backends::host::bytes::Stores,
+    device::{Device, Ring},
+};
+
+trait Stage {
+    /// Starts what it can of the bytes before `limit`, and returns how many are finished.
+    fn advance(&mut self, limit: usize) -> Result<usize>;
+}
+
+/// `help` does a little of the work on this thread, if there is any to take.
+fn drive(
+    total: usize,
+    ring: usize,
+    fill: &mut dyn Stage,
+    drain: &mut dyn Stage,
+    help: impl Fn() -> bool,
+) -> Result<()> {
+    let (mut filled, mut drained) = (0, 0);
+    let mut backoff = crew::Backoff::default();
+    while drained < total {
+        let before = (filled, drained);
+        filled = fill.advance(total.min(drained + ring))?;
+        drained = drain.advance(filled)?;
+        if (filled, drained) != before || help() {
+            backoff = crew::Backoff::default();
+        } else {
+            backoff.wait();
+        }
+    }
+    Ok(())
+}
+
+fn ring_spot<'a>(ring: &Ring<'_>, device: &'a Device) -> Spot<'a> {
+    match ring.place.kind == device.slots[device.pinned_slot].info.kind {
+        true => Spot::in_slot(device, device.pinned_slot, ring.place),
+        false => Spot::ram(ring.place.address()),
+    }
+}
+
+/// Moves `window` of the device's memory, which has `role`, to or from a ring. `on_host` moves
+/// one piece, given as a range of the window, from or to the given address in the ring.
+pub(super) unsafe fn through_ring(
+    (on_device, role): (Spot<'_>, Role),
+    window: &Window<'_>,
+    ring: Option<Ring<'_>>,
+    on_host: &(dyn Fn(Range<usize>, usize) -> Result<()> + Sync),
+) -> Result<()> {
+    let (device, total) = (on_device.device, window.len());
+    let ring = ring.map_or_else(|| Ring::unpinned(device), Ok)?;
+    let piece = window.layout.piece(device.tuning.piece).min(ring.len);
+    let cores = Cores::new(total, piece, &ring, on_host);
+    // SAFETY: the engine is dropped, which waits for it, before the ring.
+    let mut engine =
+        unsafe { Engine::new((on_device, role), window, ring_spot(&ring, device), ring.len) }?;
+
+    let wanted = device.tuning.copiers.min(total.div_ceil(2 * piece));
+    crew::work(wanted, &|| cores.assist(), || {
+        let mut on_cores = cores.stage();
+        let help = || cores.take_piece();
+        match role {
+            Role::Dst => drive(total, ring.len, &mut on_cores, &mut engine, help),
+            Role::Src => drive(total, ring.len, &mut engine, &mut on_cores, help),
+        }
+    })
+}
+
+/// At least one end is not resident.
+pub(super) unsafe fn copy(ends: [Spot<'_>; 2], window: &Window<'_>) -> Result<()> {
+    let Some(host) =
+        [Role::Dst, Role::Src].into_iter().find(|&role| ends[role as usize].is_resident())
+    else {
+        // SAFETY: the caller's condition.
+        return unsafe { between_devices(ends, window) };
+    };
+    let (on_host, on_device) = (ends[host as usize], ends[host.other() as usize]);
+    let device = on_device.device;
+    let ring = Ring::pinned(device);
+    if ring.is_none() && window.flat().is_some() {
+        // An unpinned ring would only add a copy to the driver's own staging.
+        // SAFETY: the caller's condition.
+        return Recorder::run(&device.link, |recorder| unsafe {
+            native::copy(recorder, device, ends, window)
+        });
+    }
+    // The copy engine reads the ring from RAM, so nothing is gained by leaving it in a cache.
+    let streams = window.len()
+        >= if host == Role::Src {
+            device.tuning.stage_from
+        } else {
+            device.tuning.streaming_from / 4
+        };
+    let stores = if streams { Stores::Streaming } else { Stores::Cached };
+    let address = on_host.place.address();
+    let piece = |range: Range<usize>, in_ring: usize| {
+        let part = window.part(range).0.packing(host.other());
+        // SAFETY: the piece is part of the caller's window, and its part of the ring is its own.
+        unsafe { direct::copy_piece(host.pair(address, in_ring), &part, stores) };
+        Ok(())
+    };
+    // SAFETY: the caller's condition.
+    unsafe { through_ring((on_device, host.other()), window, ring, &piece) }
+}
+
+unsafe fn between_devices([dst, src]: [Spot<'_>; 2], window: &Window<'_>) -> Result<()> {
+    // The ring comes from a driver that cannot pin others' memory, and is lent to one that can.
+    let rank = |device: &Device| (!device.tuning.shares_ram, !device.info().import_pins);
+    let (owner, guest) = if rank(dst.device) >= rank(src.device) {
+        (dst.device, src.device)
+    } else {
+        (src.device, dst.device)
+    };
+    let mut ring = Ring::pinned(owner).map_or_else(|| Ring::unpinned(owner), Ok)?;
+    if guest.info().import_pins && !owner.info().import_pins {
+        ring.share_with(&guest.link);
+    }
+    let spot = ring_spot(&ring, owner);
+    // SAFETY: the engines are dropped, which waits for them, before the ring.
+    let (mut fill, mut drain) = unsafe {
+        (
+            Engine::new((src, Role::Src), window, spot, ring.len)?,
+            Engine::new((dst, Role::Dst), window, spot, ring.len)?,
+        )
+    };
+    drive(window.len(), ring.len, &mut fill, &mut drain, || false)
+}

@@ -1,0 +1,95 @@
+//! One operation, for two callers: a blocking method, and its queued twin.
+
+use std::time::Instant;
+
+use crate::{
+    Domain, Error, Result,
+    device::Link,
+    gate::{self, Claims},
+    profile::{self, Times},
+    transfer::{self, Recorder, Route},
+};
+
+/// What an operation is, for errors and profiles.
+#[derive(Clone, Copy)]
+pub(crate) struct Label<'a> {
+    pub(crate) operation: &'static str,
+    pub(crate) domain: &'a Domain,
+    pub(crate) bytes: usize,
+}
+
+impl Label<'_> {
+    #[cold]
+    pub(crate) fn blame(&self, error: Error) -> Error {
+        error.at(self.operation, self.domain.name(), Some(self.bytes))
+    }
+}
+
+/// Where a queue can carry an operation out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Placement {
+    /// On its stream, by [`Work::submit`]. Brief work may share a fence with its neighbours.
+    Stream { brief: bool },
+    /// By [`Work::run`], which is quicker than handing it to another thread.
+    Caller,
+    /// By [`Work::run`], on its worker.
+    Worker,
+}
+
+/// An operation whose arguments are checked. Both `unsafe` methods require that the gate has
+/// admitted its claims, and that the work it depends on is ahead of it.
+pub(crate) trait Work {
+    /// The library's own chores have none.
+    fn label(&self) -> Option<Label<'_>>;
+
+    fn claims(&self) -> Claims<'_>;
+
+    fn route(&self) -> Route {
+        Route::Native
+    }
+
+    /// For a queue on the device of `link`.
+    fn placement(&self, _link: &Link) -> Placement {
+        Placement::Worker
+    }
+
+    /// Starts the work. The recorder must be given whatever has to outlive it, claims aside.
+    unsafe fn submit(&self, _recorder: &mut Recorder<'_>) -> Result<()> {
+        Err(Error::unsupported("this work cannot go on a stream"))
+    }
+
+    /// Does the work to its end. Even on an error, nothing of it is left in flight.
+    unsafe fn run(&self) -> Result<()>;
+
+    #[cold]
+    fn blame(&self, error: Error) -> Error {
+        match self.label() {
+            Some(label) => label.blame(error),
+            None => error,
+        }
+    }
+}
+
+/// Runs `work` on the caller's thread.
+#[inline]
+pub(crate) fn run_now(work: &impl Work) -> Result<()> {
+    let claims = work.claims();
+    if claims.is_empty() {
+        return Ok(());
+    }
+    let queued = profile::is_observed().then(Instant::now);
+    let mut start = queued;
+    let outcome = gate::pass(&claims, transfer::zero_now, || {
+        start = queued.map(|_| Instant::now());
+        // SAFETY: the gate has admitted the claims, and waited for their dependencies.
+        unsafe { work.run() }.map_err(|error| work.blame(error))
+    });
+    if let (Some(queued), Some(start), Some(mut report)) =
+        (queued, start, queued.and_then(|_| profile::draft(work)))
+    {
+        report.times = Times { queued, start, end: Instant::now() };
+        report.failed = outcome.is_err();
+        profile::publish(&report);
+    }
+    outcome.map_err(|error| work.blame(error))
+}
