@@ -1,3 +1,97 @@
-//! Entry point.
+//! Times memdom beside plain driver calls, in the same run, and prints each ratio.
+//!
+//! `cargo bench -- --help` lists the options. Suites whose hardware is absent say so.
+#![allow(clippy::unwrap_used, reason = "a benchmark that fails should stop")]
+#![allow(clippy::cast_possible_truncation, reason = "sizes here are far from any limit")]
 
-fn main() {}
+mod host;
+mod link;
+mod measure;
+mod on_device;
+mod plain;
+mod pools;
+mod queues;
+mod shapes;
+mod sweep;
+
+use std::path::PathBuf;
+
+use clap::Parser;
+use measure::Bench;
+
+type Suite = fn(&mut Bench);
+
+/// Each suite, and whether it runs when none is named.
+const SUITES: &[(&str, Suite, bool)] = &[
+    ("host", host::copies, true),
+    ("small", host::small_accesses, true),
+    ("link", link::large, true),
+    ("medium", link::medium, true),
+    ("fresh", link::fresh, true),
+    ("cross", link::across_apis, true),
+    ("fill", on_device::fills, true),
+    ("odd-copy", on_device::odd_copies, true),
+    ("create", pools::warm, true),
+    ("trace", pools::trace, true),
+    ("queue", queues::cost, true),
+    ("duplex", queues::duplex, true),
+    ("batch", shapes::batches, true),
+    ("rect", shapes::rects, true),
+    ("file", shapes::files, true),
+    ("mirror", shapes::mirror, true),
+    ("sweep", sweep::run, false),
+];
+
+/// Times memdom beside plain driver calls.
+#[derive(Parser, Clone)]
+pub struct Options {
+    /// The suites to run; all but `sweep` if none is named.
+    #[arg(value_parser = clap::builder::PossibleValuesParser::new(SUITES.iter().map(|suite| suite.0)))]
+    suites: Vec<String>,
+    /// Only these domains, as in `cuda,opencl:1`.
+    #[arg(long, value_delimiter = ',')]
+    domains: Vec<String>,
+    /// The size of large transfers on a GPU, in MiB.
+    #[arg(long, default_value_t = 1024)]
+    mib: usize,
+    /// About how long each comparison takes, in milliseconds.
+    #[arg(long, default_value_t = 300)]
+    millis: u64,
+    /// Thresholds to try, as in `ring=64M,copiers=8`. Each use repeats the suites.
+    #[arg(long)]
+    tune: Vec<String>,
+    /// The creates in the random trace.
+    #[arg(long, default_value_t = 1_000_000)]
+    trace: usize,
+    /// The sweep's sizes in bytes, if not its own.
+    #[arg(long, value_delimiter = ',')]
+    sizes: Vec<usize>,
+    /// The sweep's operations, if not all.
+    #[arg(long, value_delimiter = ',')]
+    operations: Vec<String>,
+    /// How many threads call at once in the sweep.
+    #[arg(long, default_value_t = 1)]
+    callers: usize,
+    /// Appends each row to this file, as a line of JSON.
+    #[arg(long)]
+    json: Option<PathBuf>,
+    /// Cargo passes this.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+fn main() {
+    let options = Options::parse();
+    let tunings = if options.tune.is_empty() { vec![String::new()] } else { options.tune.clone() };
+    let mut bench = Bench::new(options.clone());
+    for tuning in tunings {
+        bench.retune(&tuning);
+        for &(name, suite, by_default) in SUITES {
+            if options.suites.iter().any(|named| named == name)
+                || (options.suites.is_empty() && by_default)
+            {
+                bench.run(name, suite);
+            }
+        }
+    }
+}

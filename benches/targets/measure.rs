@@ -1,0 +1,225 @@
+//! Timing, and the table of results.
+
+use std::{
+    fs::File,
+    io::Write,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use memdom::{Domain, Kind, testing::Sandbox};
+
+use crate::Options;
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+
+#[derive(Clone, Copy)]
+pub enum Target {
+    None,
+    /// At least this many times as fast as the baseline.
+    Times(f64),
+    /// At most this many nanoseconds slower.
+    WithinNanos(f64),
+}
+
+pub struct Bench {
+    pub options: Options,
+    suite: &'static str,
+    tuning: String,
+    rows: usize,
+    random: Arc<Vec<u8>>,
+}
+
+impl Bench {
+    pub fn new(options: Options) -> Self {
+        Self { options, suite: "", tuning: String::new(), rows: 0, random: Arc::default() }
+    }
+
+    pub fn retune(&mut self, tuning: &str) {
+        self.tuning = tuning.to_owned();
+    }
+
+    pub fn run(&mut self, name: &'static str, suite: fn(&mut Bench)) {
+        (self.suite, self.rows) = (name, 0);
+        println!("## {name} {}", self.tuning);
+        suite(self);
+        if self.rows == 0 {
+            println!("not run: no domain here is of the kind that it needs");
+        }
+        Domain::all().iter().for_each(Domain::trim);
+    }
+
+    /// The size of a large transfer on a GPU.
+    pub fn large(&self) -> usize {
+        self.options.mib * MIB
+    }
+
+    /// At least `len` random bytes in an ordinary `Vec`.
+    pub fn random(&mut self, len: usize) -> Arc<Vec<u8>> {
+        if self.random.len() < len {
+            let mut bytes = vec![0; len];
+            fastrand::Rng::with_seed(1).fill(&mut bytes);
+            self.random = Arc::new(bytes);
+        }
+        self.random.clone()
+    }
+
+    /// The chosen domains of these kinds, with the chosen thresholds.
+    pub fn domains(&self, kinds: &[Kind]) -> Vec<Domain> {
+        let names = &self.options.domains;
+        let chosen = |domain: &Domain| {
+            names.is_empty()
+                || names.iter().any(|name| Domain::open(name).is_ok_and(|d| d == *domain))
+        };
+        let all = Domain::all()
+            .into_iter()
+            .filter(|domain| kinds.contains(&domain.kind()) && chosen(domain));
+        all.map(|domain| self.tuned(domain)).collect()
+    }
+
+    pub fn gpu_domains(&self, kinds: &[Kind]) -> Vec<Domain> {
+        self.domains(kinds).into_iter().filter(|domain| domain.report().capabilities.gpu).collect()
+    }
+
+    fn tuned(&self, domain: Domain) -> Domain {
+        if self.tuning.is_empty() {
+            return domain;
+        }
+        let sandbox = Sandbox::new(&domain).tune(|tuning| {
+            for (name, value) in
+                self.tuning.split(',').filter_map(|setting| setting.split_once('='))
+            {
+                let unit = if value.ends_with('M') {
+                    MIB
+                } else if value.ends_with('K') {
+                    KIB
+                } else {
+                    1
+                };
+                *match name {
+                    "parallel_from" => &mut tuning.parallel_from,
+                    "streaming_from" => &mut tuning.streaming_from,
+                    "map_from" => &mut tuning.map_from,
+                    "stage_from" => &mut tuning.stage_from,
+                    "kernel_from" => &mut tuning.kernel_from,
+                    "piece" => &mut tuning.piece,
+                    "ring" => &mut tuning.ring,
+                    "smallest_chunk" => &mut tuning.smallest_chunk,
+                    "largest_chunk" => &mut tuning.largest_chunk,
+                    "copiers" => &mut tuning.copiers,
+                    other => panic!("{other} is not a threshold"),
+                } = value.trim_end_matches(['K', 'M']).parse::<usize>().unwrap() * unit;
+            }
+        });
+        sandbox.open()
+    }
+
+    /// The median seconds of one call of each contender. They take turns, after a warm-up.
+    pub fn race<const N: usize>(&self, mut contenders: [&mut dyn FnMut(); N]) -> [f64; N] {
+        // Quick calls are timed in batches, so that the clock does not count.
+        let batches = contenders.each_mut().map(|call| {
+            call();
+            let mut batch = 1;
+            while time(batch, call) * (batch as f64) < 50e-6 {
+                batch *= 4;
+            }
+            batch
+        });
+        let (start, mut samples) = (Instant::now(), [const { Vec::new() }; N]);
+        while samples[0].len() < 3 || start.elapsed() < Duration::from_millis(self.options.millis) {
+            for ((call, samples), batch) in contenders.iter_mut().zip(&mut samples).zip(batches) {
+                samples.push(time(batch, call));
+            }
+        }
+        samples.map(median)
+    }
+
+    /// Prints a comparison. With `bytes`, times are shown as speeds too.
+    pub fn row(
+        &mut self,
+        what: &str,
+        bytes: usize,
+        ours: f64,
+        (peer, theirs): (&str, f64),
+        target: Target,
+    ) {
+        let verdict = |met: bool| if met { "met" } else { "MISSED" };
+        let target = match target {
+            Target::None => String::new(),
+            Target::Times(times) => format!("target {times}x: {}", verdict(theirs / ours >= times)),
+            Target::WithinNanos(nanos) => {
+                format!("target +{nanos} ns: {}", verdict(ours <= theirs + nanos * 1e-9))
+            }
+        };
+        let ratio = theirs / ours;
+        println!(
+            "{what:<44} {} | {peer:<18} {} | {ratio:6.2}x {target}",
+            show(bytes, ours),
+            show(bytes, theirs)
+        );
+        self.record(serde_json::json!({
+            "suite": self.suite, "what": what, "bytes": bytes, "seconds": ours, "peer": peer, "peer_seconds": theirs,
+        }));
+    }
+
+    /// Prints a figure that is not a comparison of times.
+    pub fn note(&mut self, what: &str, figure: &str) {
+        println!("{what:<44} {figure}");
+        self.record(serde_json::json!({ "suite": self.suite, "what": what, "figure": figure }));
+    }
+
+    fn record(&mut self, row: serde_json::Value) {
+        self.rows += 1;
+        if let Some(path) = &self.options.json {
+            writeln!(File::options().create(true).append(true).open(path).unwrap(), "{row}")
+                .unwrap();
+        }
+    }
+}
+
+/// The seconds of one call, over `batch` of them.
+pub fn time(batch: usize, call: &mut dyn FnMut()) -> f64 {
+    let start = Instant::now();
+    (0..batch).for_each(|_| call());
+    start.elapsed().as_secs_f64() / batch as f64
+}
+
+pub fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples[samples.len() / 2]
+}
+
+pub fn show(bytes: usize, seconds: f64) -> String {
+    let time = match seconds {
+        ..1e-6 => format!("{:.1} ns", seconds * 1e9),
+        ..1e-3 => format!("{:.2} us", seconds * 1e6),
+        _ => format!("{:.2} ms", seconds * 1e3),
+    };
+    match bytes {
+        0 => format!("{time:>10}"),
+        _ => format!("{time:>10} {:7.1} GB/s", bytes as f64 / seconds / 1e9),
+    }
+}
+
+pub fn size(bytes: usize) -> String {
+    match bytes.trailing_zeros() {
+        30.. => format!("{} GiB", bytes >> 30),
+        20.. => format!("{} MiB", bytes >> 20),
+        10.. => format!("{} KiB", bytes >> 10),
+        _ => format!("{bytes} B"),
+    }
+}
+
+/// The processor time of the whole process so far, in seconds, where the system tells it.
+pub fn cpu_seconds() -> f64 {
+    #[cfg(unix)]
+    {
+        let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: the call writes only the value that it is given.
+        unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &raw mut now) };
+        now.tv_sec as f64 + now.tv_nsec as f64 * 1e-9
+    }
+    #[cfg(not(unix))]
+    f64::NAN
+}
