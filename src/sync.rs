@@ -1,15 +1,24 @@
 //! Locks that ignore poisoning: nothing here may panic because another thread did.
+//!
+//! With `--cfg memdom_model` they are shuttle's, whose scheduler then chooses each interleaving.
 
+#[cfg(not(memdom_model))]
+use std as base;
 use std::{sync::PoisonError, time::Duration};
 
-pub(crate) use std::sync::{MutexGuard, atomic};
+pub(crate) use base::{
+    sync::{MutexGuard, atomic},
+    thread_local,
+};
+#[cfg(memdom_model)]
+use shuttle as base;
 
 #[derive(Debug, Default)]
-pub(crate) struct Mutex<T>(std::sync::Mutex<T>);
+pub(crate) struct Mutex<T>(base::sync::Mutex<T>);
 
 impl<T> Mutex<T> {
     pub(crate) const fn new(value: T) -> Self {
-        Self(std::sync::Mutex::new(value))
+        Self(base::sync::Mutex::new(value))
     }
 
     #[inline]
@@ -19,7 +28,7 @@ impl<T> Mutex<T> {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Condvar(std::sync::Condvar);
+pub(crate) struct Condvar(base::sync::Condvar);
 
 impl Condvar {
     pub(crate) fn wait<'a, T>(&self, guard: MutexGuard<'a, T>) -> MutexGuard<'a, T> {
@@ -32,6 +41,11 @@ impl Condvar {
         guard: MutexGuard<'a, T>,
         timeout: Duration,
     ) -> (MutexGuard<'a, T>, bool) {
+        // Shuttle has no clock, so there the time runs out at once or never.
+        #[cfg(memdom_model)]
+        if shuttle::rand::Rng::gen_bool(&mut shuttle::rand::thread_rng(), 0.5) {
+            return (guard, true);
+        }
         let (guard, result) =
             self.0.wait_timeout(guard, timeout).unwrap_or_else(PoisonError::into_inner);
         (guard, result.timed_out())
@@ -44,5 +58,5 @@ impl Condvar {
 
 /// Starts a detached thread.
 pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
-    std::thread::Builder::new().name(name.to_owned()).spawn(body).map(drop)
+    base::thread::Builder::new().name(name.to_owned()).spawn(body).map(drop)
 }

@@ -1,1 +1,180 @@
 //! Making driver calls fail.
+
+use std::{cell::Cell, sync::Arc};
+
+use super::{
+    Sandbox,
+    sandbox::{Call, Interceptor},
+};
+use crate::{
+    DriverCode, Error, Result,
+    driver::{Command, Memory, Then},
+    sync::Mutex,
+};
+
+/// How a driver call fails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fault {
+    /// This call runs out of memory, and the next ones work.
+    Exhaustion,
+    /// From this call until [`Injector::disarm`], the driver has no memory, stream, fence or map
+    /// to give.
+    LastingExhaustion,
+    /// The device fails for good.
+    DeviceLost,
+}
+
+/// What a driver has handed out and not got back.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Outstanding {
+    /// Allocations, and imports of host memory.
+    pub allocations: usize,
+    /// Streams or command queues.
+    pub streams: usize,
+    /// Events.
+    pub fences: usize,
+}
+
+/// Fails a chosen driver call of a [`Sandbox`], and counts what that driver has handed out.
+///
+/// ```
+/// use memdom::{Domain, Error, testing::{Fault, Injector, Sandbox}};
+///
+/// let injector = Injector::default();
+/// let domain = Sandbox::new(&Domain::host()).inject(&injector).open();
+/// injector.arm(Fault::LastingExhaustion, 0);
+/// assert!(matches!(domain.create(100), Err(Error::OutOfMemory { .. })));
+/// injector.disarm();
+/// let handle = domain.create(100)?;
+/// assert_eq!(injector.outstanding().allocations, 1);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Injector(Arc<Mutex<State>>);
+
+#[derive(Debug, Default)]
+struct State {
+    calls: usize,
+    /// The fault, and the count of calls at which it strikes.
+    plan: Option<(Fault, usize)>,
+    strikes: usize,
+    hid_an_end: bool,
+    lost: bool,
+    outstanding: Outstanding,
+}
+
+thread_local! {
+    /// Whether the command that this thread is submitting is an unmap.
+    static UNMAPPING: Cell<bool> = const { Cell::new(false) };
+}
+
+impl Sandbox {
+    /// Puts `injector` in front of the driver. It does nothing until it is armed.
+    pub fn inject(self, injector: &Injector) -> Self {
+        self.intercept(injector.clone())
+    }
+}
+
+impl Injector {
+    /// Lets `spared` more calls through, and fails the next. Releases never fail, nor count.
+    pub fn arm(&self, fault: Fault, spared: usize) {
+        let mut state = self.0.lock();
+        state.plan = Some((fault, state.calls.saturating_add(spared)));
+    }
+
+    /// Withdraws the fault. A device that was lost stays so.
+    pub fn disarm(&self) {
+        self.0.lock().plan = None;
+    }
+
+    /// How many calls were made so far, failed ones included.
+    pub fn calls(&self) -> usize {
+        self.0.lock().calls
+    }
+
+    /// How many calls were made to fail.
+    pub fn strikes(&self) -> usize {
+        self.0.lock().strikes
+    }
+
+    /// Whether a wait or an unmap was made to fail. The state of the memory is then unknown, so
+    /// the library gives the device up, whatever the fault.
+    pub fn hid_an_end(&self) -> bool {
+        self.0.lock().hid_an_end
+    }
+
+    /// What is still to be released.
+    pub fn outstanding(&self) -> Outstanding {
+        self.0.lock().outstanding
+    }
+}
+
+impl State {
+    fn admit(&mut self, call: Call) -> Result<()> {
+        let number = self.calls;
+        self.calls += 1;
+        let exhausted = match self.plan.filter(|&(_, first)| number >= first) {
+            Some((Fault::Exhaustion, first)) => number == first,
+            Some((Fault::LastingExhaustion, _)) => {
+                !matches!(call, Call::Poll | Call::Wait | Call::Submit(Then::Return | Then::Wait))
+            }
+            Some((Fault::DeviceLost, _)) => {
+                self.lost = true;
+                false
+            }
+            None => false,
+        };
+        if !exhausted && !self.lost {
+            return Ok(());
+        }
+        self.strikes += 1;
+        self.hid_an_end |= match call {
+            Call::Poll | Call::Wait => true,
+            Call::Submit(_) => UNMAPPING.get(),
+            _ => false,
+        };
+        let cause = DriverCode { call: "a driver call", name: "INJECTED_FAULT", code: -1 };
+        Err(if self.lost { Error::lost(cause) } else { Error::out_of_memory(cause) })
+    }
+}
+
+/// Counts an allocation out when it is dropped.
+struct Counted(Injector);
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.0.lock().outstanding.allocations -= 1;
+    }
+}
+
+impl Interceptor for Injector {
+    fn around<T>(&self, call: Call, real: impl FnOnce() -> Result<T>) -> Result<T> {
+        if !matches!(call, Call::ReleaseStream | Call::ReleaseFence) {
+            self.0.lock().admit(call)?;
+        }
+        let made = real()?;
+        let Outstanding { streams, fences, .. } = &mut self.0.lock().outstanding;
+        // Wrapping, so that a second release of one object shows as a count that is not zero.
+        match call {
+            Call::CreateStream => *streams = streams.wrapping_add(1),
+            Call::ReleaseStream => *streams = streams.wrapping_sub(1),
+            Call::Submit(Then::Fence { .. }) => *fences = fences.wrapping_add(1),
+            Call::ReleaseFence => *fences = fences.wrapping_sub(1),
+            _ => {}
+        }
+        Ok(made)
+    }
+
+    fn rewrite<'a>(&self, command: Command<'a>) -> Command<'a> {
+        UNMAPPING.set(matches!(command, Command::Unmap { .. }));
+        command
+    }
+
+    fn allocated(&self, memory: Memory) -> Memory {
+        self.0.lock().outstanding.allocations += 1;
+        // The owner comes first in the pair, so that `outstanding` never runs ahead of the free.
+        Memory { owner: Box::new((memory.owner, Counted(self.clone()))), ..memory }
+    }
+}
