@@ -82,7 +82,7 @@ pub(crate) enum Call {
 
 /// Sits behind the backend trait, in front of a real driver.
 pub(crate) trait Interceptor: Send + Sync {
-    /// Wraps each call. A failed wait must still make the real one: the work is really in flight.
+    /// Wraps each call. A release must be made; any other may fail in place of the real one.
     fn around<T>(&self, _call: Call, real: impl FnOnce() -> Result<T>) -> Result<T> {
         real()
     }
@@ -154,7 +154,12 @@ impl<I: Interceptor> Driver for Interposed<I> {
         then: Then,
     ) -> Result<Option<RawFence>> {
         let command = self.interceptor.rewrite(command);
-        forward!(self, Call::Submit(then), self.inner.submit(stream, command, then))
+        let outcome = forward!(self, Call::Submit(then), self.inner.submit(stream, command, then));
+        if outcome.is_err() && then == Then::Wait {
+            // SAFETY: the caller's stream is live. It is emptied for the reason given in `poll`.
+            _ = unsafe { self.inner.submit(stream, Command::Mark, then) };
+        }
+        outcome
     }
 
     unsafe fn poll(&self, fence: RawFence) -> Result<bool> {
@@ -166,7 +171,10 @@ impl<I: Interceptor> Driver for Interposed<I> {
     }
 
     unsafe fn wait(&self, fence: RawFence) -> Result<()> {
-        forward!(self, Call::Wait, self.inner.wait(fence))
+        forward!(self, Call::Wait, self.inner.wait(fence)).inspect_err(|_| {
+            // SAFETY: the caller's fence is live. It is waited for as in `poll`.
+            _ = unsafe { self.inner.wait(fence) };
+        })
     }
 
     unsafe fn elapsed(&self, from: RawFence, to: RawFence) -> Result<Duration> {
