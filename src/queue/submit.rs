@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::{
     Event, Mark, Timeline,
     receipt::{Clock, Outcome, Receipt},
-    timeline::{Ending, Flight, State, Status},
+    timeline::{Due, Ending, Flight, State, Status},
 };
 use crate::{
     Error, Result,
@@ -72,6 +72,8 @@ impl Timeline {
         mut after: Dependencies,
         gated: bool,
     ) -> Event {
+        // Dropped after the lock, since callbacks may queue more work here.
+        let mut due = Due::default();
         let mut issued = self.issued.lock();
         *issued += 1;
         let mark = Mark { timeline: self.clone(), number: *issued };
@@ -97,8 +99,11 @@ impl Timeline {
                 }
             }),
             Placement::Caller => {
-                let ready = self.poll(mark.number - 1).unwrap_or(false)
-                    && after.iter().all(|earlier| earlier.poll().unwrap_or(false));
+                let mut has_ended = |timeline: &Self, number| {
+                    timeline.poll_under_lock(number, &mut due).unwrap_or(false)
+                };
+                let ready = has_ended(self, mark.number - 1)
+                    && after.iter().all(|earlier| has_ended(&earlier.timeline, earlier.number));
                 ready && {
                     let outcome = self.run(&work, &claims, &mut ticket);
                     let mut state = self.state.lock();
@@ -134,6 +139,7 @@ impl Timeline {
 
     fn has_room_for(&self, number: u64) -> bool {
         number - self.completed.load(Ordering::Relaxed) <= DEEPEST_STREAM
+            && self.is_done(self.ran_short.load(Ordering::Relaxed))
     }
 
     /// The fences that stand for `after`, if this timeline's stream can wait for all of it.
@@ -208,7 +214,11 @@ impl Timeline {
                     let mut recorder =
                         unsafe { Recorder::new(&self.link, stream, Then::Return, &mut held) };
                     // SAFETY: the gate has admitted the claims, and the stream waits for the rest.
-                    unsafe { work.submit(&mut recorder) }
+                    let submitted = unsafe { work.submit(&mut recorder) };
+                    if recorder.ran_short() {
+                        self.ran_short.store(number, Ordering::Relaxed);
+                    }
+                    submitted
                 })
                 .map_err(|error| work.blame(error))
         });
@@ -302,7 +312,8 @@ impl Timeline {
         let claims = work.claims();
         if let (Placement::Stream { brief }, Some(fences)) = (placement, fences) {
             if !self.has_room_for(number) {
-                self.land_until(number - DEEPEST_STREAM / 2);
+                let half_way = number.saturating_sub(DEEPEST_STREAM / 2);
+                self.land_until(half_way.max(self.ran_short.load(Ordering::Relaxed)));
             }
             let mut state = self.state.lock();
             state.deferred -= 1;

@@ -7,6 +7,7 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     sync::{Arc, Weak},
+    time::Duration,
 };
 
 use smallvec::{Array, SmallVec};
@@ -87,6 +88,9 @@ pub(crate) struct Timeline {
     pub(super) completed: AtomicU64,
     /// The first operation whose end was not seen, because the device was lost.
     pub(super) lost_from: AtomicU64,
+    /// The last operation that found the staging memory taken. No more go on the stream until it
+    /// has ended, since each would hold ordinary RAM in its place.
+    pub(super) ran_short: AtomicU64,
     retiring: Mutex<()>,
     pub(super) state: Mutex<State>,
     progress: Condvar,
@@ -126,6 +130,7 @@ impl Timeline {
             issued: Mutex::new(0),
             completed: AtomicU64::new(0),
             lost_from: AtomicU64::new(u64::MAX),
+            ran_short: AtomicU64::new(0),
             retiring: Mutex::new(()),
             state: Mutex::new(state),
             progress: Condvar::default(),
@@ -182,7 +187,7 @@ impl Timeline {
         if let Status::Flying { last, fence } = self.wait_until_submitted(number)? {
             // An error loses the device, which retiring then sees.
             _ = fence.map(|fence| fence.wait(patience));
-            self.retire(last);
+            self.retire(last, &mut Due::default());
         }
         Ok(())
     }
@@ -196,6 +201,10 @@ impl Timeline {
                 Status::NotSubmitted if process::is_exiting() && process::is_quiet() => {
                     return Err(Error::unavailable("the process is exiting"));
                 }
+                // A worker that stops for the exit wakes nobody.
+                Status::NotSubmitted if process::is_exiting() => {
+                    drop(self.progress.wait_timeout(state, Duration::from_millis(1)));
+                }
                 Status::NotSubmitted => {
                     state.waiters += 1;
                     self.progress.wait(state).waiters -= 1;
@@ -207,6 +216,12 @@ impl Timeline {
     }
 
     pub(super) fn poll(&self, number: u64) -> Result<bool> {
+        self.poll_under_lock(number, &mut Due::default())
+    }
+
+    /// Leaves the callbacks to the caller, who holds a lock that they may want.
+    #[inline]
+    pub(super) fn poll_under_lock(&self, number: u64, due: &mut Due) -> Result<bool> {
         if self.is_done(number) {
             return Ok(true);
         }
@@ -215,13 +230,13 @@ impl Timeline {
         if let Status::Flying { last, fence } = status
             && fence.is_none_or(|fence| fence.poll().unwrap_or(true))
         {
-            self.retire(last);
+            self.retire(last, due);
         }
         Ok(self.is_done(number))
     }
 
     /// Ends the flights up to operation `last`, whose fence was reached.
-    fn retire(&self, last: u64) {
+    fn retire(&self, last: u64, due: &mut Due) {
         let retiring = self.retiring.lock();
         let mut state = self.state.lock();
         let count = state.flying.partition_point(|flight| flight.last <= last);
@@ -246,25 +261,22 @@ impl Timeline {
             state = self.state.lock();
         }
         let landed: SmallVec<[Flight; 2]> = state.flying.drain(..count).collect();
-        let callbacks = self.advance(state, last);
+        self.advance(state, last, due);
         drop((retiring, landed));
-        call(callbacks);
     }
 
     /// Ends an operation that ran on this thread, after everything before it.
     pub(super) fn complete(&self, state: MutexGuard<'_, State>, number: u64) {
-        call(self.advance(state, number));
+        self.advance(state, number, &mut Due::default());
     }
 
-    fn advance(&self, mut state: MutexGuard<'_, State>, number: u64) -> Vec<Callback> {
+    fn advance(&self, mut state: MutexGuard<'_, State>, number: u64, due: &mut Due) {
         self.completed.fetch_max(number, Ordering::Release);
-        let mut due = Vec::new();
         while let Some(entry) = state.callbacks.first_entry().filter(|entry| *entry.key() <= number)
         {
-            due.extend(entry.remove());
+            due.0.extend(entry.remove());
         }
         self.wake_waiters(&state);
-        due
     }
 
     #[inline]
@@ -276,10 +288,17 @@ impl Timeline {
     }
 }
 
-fn call(callbacks: Vec<Callback>) {
-    for callback in callbacks {
-        // Users' wakers and destructors run here, and one's panic must not stop the others.
-        _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(callback));
+/// The callbacks of operations that have ended. Dropping this calls them.
+#[derive(Default)]
+pub(super) struct Due(Vec<Callback>);
+
+impl Drop for Due {
+    #[inline]
+    fn drop(&mut self) {
+        for callback in self.0.drain(..) {
+            // Users' wakers and destructors run here, and one's panic must not stop the others.
+            _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(callback));
+        }
     }
 }
 

@@ -20,6 +20,7 @@ pub(crate) struct Recorder<'a> {
     held: &'a mut Vec<Held>,
     /// Set while the last command carried `then` itself, with the fence that this gave.
     concluded: Option<Option<Fence>>,
+    ran_short: bool,
 }
 
 impl<'a> Recorder<'a> {
@@ -31,7 +32,7 @@ impl<'a> Recorder<'a> {
         then: Then,
         held: &'a mut Vec<Held>,
     ) -> Self {
-        Self { link, stream, then, held, concluded: None }
+        Self { link, stream, then, held, concluded: None, ran_short: false }
     }
 
     /// Records on a stream of its own, and waits for it, after an error too.
@@ -88,6 +89,12 @@ impl<'a> Recorder<'a> {
         self.held.extend(held);
     }
 
+    /// Whether the work holds ordinary RAM because the device's staging memory was taken.
+    #[inline]
+    pub(crate) fn ran_short(&self) -> bool {
+        self.ran_short
+    }
+
     fn keep<'d>(&mut self, device: &'d Device, slot: usize, scratch: Scratch) -> Spot<'d> {
         let spot = Spot::in_slot(device, slot, scratch.place());
         self.held.push(Arc::new(scratch));
@@ -108,6 +115,7 @@ impl<'a> Recorder<'a> {
         if let Ok(scratch) = device.pinned_scratch(len) {
             return Ok(self.keep(device, device.pinned_slot, scratch));
         }
+        self.ran_short = true;
         let host = discover::host();
         Ok(self.keep(host, 0, Scratch::take(&host.slots[0].pool, len)?))
     }
