@@ -156,16 +156,11 @@ impl Allocation {
             || ledger.unzeroed.len() > MOST_UNZEROED_RANGES;
         let wanted = if all { &EVERYTHING } else { &claim.range };
         while let Some((gap, ())) = ledger.unzeroed.first_within(wanted) {
-            let outcome = zero(self, gap.clone());
-            if outcome.is_ok() || self.one_range {
-                ledger.unzeroed.remove(&gap);
-            }
-            match outcome {
-                Ok(Some(mark)) => ledger.hazards.record(self.ordered_as(gap), true, &mark),
-                Ok(None) => {}
-                // Later work would be in flight on the same range, so there is no second try.
-                Err(error) if self.one_range => self.spoil(&gap, &error),
-                Err(error) => return Err(error),
+            // A failure fails the access, so nothing is in flight when the next one tries again.
+            let mark = zero(self, gap.clone())?;
+            ledger.unzeroed.remove(&gap);
+            if let Some(mark) = mark {
+                ledger.hazards.record(self.ordered_as(gap), true, &mark);
             }
         }
         Ok(())

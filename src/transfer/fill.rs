@@ -107,8 +107,9 @@ impl<P: AsRef<[u8]>> Work for Fill<P> {
 
     #[inline]
     fn claims(&self) -> Claims<'_> {
-        let access =
-            if self.layout.dense(Role::Dst).is_some() { Access::Overwrite } else { Access::Patch };
+        // The gate's zeroing stands for older bytes, so it must not mend a write that failed.
+        let mends = self.layout.dense(Role::Dst).is_some() && !self.operation.is_empty();
+        let access = if mends { Access::Overwrite } else { Access::Patch };
         let claim = self.dst.claim(|| self.layout.span(Role::Dst), access);
         claim.filter(|_| self.layout.bytes() > 0).into_iter().collect()
     }
