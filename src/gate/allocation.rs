@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::{Access, Claim, Dependencies, Zero, hazards::Hazards, ranges::Ranges};
+use super::{Access, Claim, Dependencies, Loan, Zero, hazards::Hazards, ranges::Ranges};
 use crate::{
     Domain, Error, Result,
     driver::{HostAccess, MapMode, Memory, Place},
@@ -46,6 +46,7 @@ struct Ledger {
     hazards: Hazards,
     /// The driver's maps, which only the sole piece of an allocation opens.
     maps: Vec<OpenMap>,
+    loans: Vec<Arc<Loan>>,
 }
 
 /// Outlives its memory where queued work holds it; the pool keeps the memory until that ends.
@@ -126,6 +127,10 @@ impl Allocation {
         let exclusive = claim.access.excludes_others();
         // A guard borrows the only piece, so a map that bars this access was forgotten.
         self.close_maps(&mut ledger, |map| exclusive || map.writable)?;
+        while let Some(index) = ledger.loans.iter().position(|loan| loan.bars(claim)) {
+            (ledger.loans[index].recall)()?;
+            ledger.loans.swap_remove(index);
+        }
         let zeroed = self.zero_for(&mut ledger, claim, zero);
         ledger.hazards.admit(self.ordered_as(claim.range.clone()), exclusive, mark, after);
         self.update_attention(&ledger);
@@ -168,8 +173,10 @@ impl Allocation {
 
     #[inline]
     fn update_attention(&self, ledger: &Ledger) {
-        let idle =
-            ledger.unzeroed.is_empty() && ledger.hazards.is_empty() && ledger.maps.is_empty();
+        let idle = ledger.unzeroed.is_empty()
+            && ledger.hazards.is_empty()
+            && ledger.maps.is_empty()
+            && ledger.loans.is_empty();
         self.set_attention(LEDGER_BUSY, !idle || self.takes_turns());
     }
 
@@ -256,6 +263,20 @@ impl Allocation {
         outcome
     }
 
+    /// Notes a range that has passed the gate, and that a guard now lends to a foreign stream.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn open_loan(&self, loan: Arc<Loan>) {
+        let mut ledger = self.ledger.lock();
+        ledger.loans.push(loan);
+        self.update_attention(&ledger);
+    }
+
+    /// The caller goes on to put the foreign work through the gate.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn close_loan(&self, loan: &Arc<Loan>) {
+        self.ledger.lock().loans.retain(|open| !Arc::ptr_eq(open, loan));
+    }
+
     /// Takes back adopted memory whose owner is an `O`. The caller holds the only piece, has passed
     /// the gate to have all of it to itself, and uses it no more.
     pub(crate) unsafe fn take_owner<O: 'static>(&self) -> Option<O> {
@@ -284,6 +305,10 @@ impl Allocation {
         }
         let mut ledger = self.ledger.lock();
         _ = self.close_maps(&mut ledger, |_| true);
+        if !ledger.loans.is_empty() {
+            // A guard was forgotten, so its stream may use the memory still. Dropping never blocks.
+            return std::mem::forget(ledger.backing.take());
+        }
         let backing = ledger.backing.take();
         let work = if ledger.hazards.is_empty() {
             Dependencies::new()

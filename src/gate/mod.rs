@@ -54,6 +54,22 @@ pub(crate) struct Claim<'a> {
     pub(crate) access: Access,
 }
 
+/// A range on which a foreign stream may be given work for as long as a guard borrows the handle.
+pub(crate) struct Loan {
+    pub(crate) range: Range<usize>,
+    pub(crate) writable: bool,
+    /// Waits for that work.
+    pub(crate) recall: Box<dyn Fn() -> Result<()> + Send + Sync>,
+}
+
+impl Loan {
+    /// The borrow rules out such a claim, unless the guard was forgotten.
+    fn bars(&self, claim: &Claim<'_>) -> bool {
+        let overlaps = self.range.start < claim.range.end && claim.range.start < self.range.end;
+        overlaps && (self.writable || claim.access.excludes_others())
+    }
+}
+
 /// An operation's claims. Those that read come first, so that an overwrite of the same bytes does
 /// not cancel their zeroing.
 pub(crate) type Claims<'a> = SmallVec<[Claim<'a>; 4]>;
