@@ -95,6 +95,11 @@ pub(crate) trait Interceptor: Send + Sync {
     fn allocated(&self, memory: Memory) -> Memory {
         memory
     }
+
+    /// May say `true` only where the peer is another sandbox of the same device.
+    fn reaches(&self, real: bool) -> bool {
+        real
+    }
 }
 
 struct Interposed<I> {
@@ -206,6 +211,6 @@ impl<I: Interceptor> Driver for Interposed<I> {
     }
 
     fn reaches(&self, peer: RawContext) -> bool {
-        self.inner.reaches(peer)
+        self.interceptor.reaches(self.inner.reaches(peer))
     }
 }
