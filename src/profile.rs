@@ -75,9 +75,18 @@ impl std::fmt::Debug for Observer {
     }
 }
 
+/// Whether a subscriber wants spans. Without the feature, a constant.
+#[inline]
+pub(crate) fn is_traced() -> bool {
+    #[cfg(feature = "tracing")]
+    return tracing::span_enabled!(target: "memdom", tracing::Level::DEBUG);
+    #[cfg(not(feature = "tracing"))]
+    false
+}
+
 #[inline]
 pub(crate) fn is_observed() -> bool {
-    Alert::Observed.is_raised()
+    Alert::Observed.is_raised() || is_traced()
 }
 
 /// A report that lacks its times and its outcome.
