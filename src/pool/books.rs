@@ -56,11 +56,13 @@ pub(super) struct Accounts {
 fn own_shard() -> usize {
     static THREADS: AtomicUsize = AtomicUsize::new(0);
     // No destructor, so this works while a thread's other locals are being dropped.
-    thread_local!(static OWN: Cell<usize> = const { Cell::new(SHARDS) });
-    if OWN.get() == SHARDS {
-        OWN.set(THREADS.fetch_add(1, Ordering::Relaxed) % SHARDS);
-    }
-    OWN.get()
+    crate::sync::thread_local!(static OWN: Cell<usize> = const { Cell::new(SHARDS) });
+    OWN.with(|own| {
+        if own.get() == SHARDS {
+            own.set(THREADS.fetch_add(1, Ordering::Relaxed) % SHARDS);
+        }
+        own.get()
+    })
 }
 
 impl Shard {
@@ -133,6 +135,10 @@ pub(super) struct Audit<'a> {
 impl Audit<'_> {
     pub(super) fn reserved(&self) -> usize {
         self.totals.reserved + self.totals.promised
+    }
+
+    pub(super) fn promised(&self) -> usize {
+        self.totals.promised
     }
 
     /// Cached, and ready for reuse.

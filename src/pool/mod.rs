@@ -222,7 +222,8 @@ impl Pool {
 
     pub(crate) fn set_limit(&self, limit: Option<usize>) -> Result<()> {
         let audit = self.accounts().audit();
-        let in_use = audit.in_use();
+        // What another thread is getting from the driver has passed the old limit already.
+        let in_use = audit.in_use() + audit.promised();
         if let Some(limit) = limit.filter(|&limit| limit < in_use) {
             return Err(Error::invalid(format!(
                 "a limit of {limit} is below the {in_use} bytes in use"
