@@ -111,6 +111,15 @@ pub enum Error {
         /// The driver's error.
         cause: DriverCode,
     },
+    /// A kernel's source did not compile, or its binary did not load.
+    #[error("{site}: the build failed:\n{log}")]
+    #[non_exhaustive]
+    Build {
+        /// The failed call.
+        site: Box<Site>,
+        /// What the compiler said.
+        log: String,
+    },
     /// Reading or writing a file failed.
     #[error("{site}: {source}")]
     #[non_exhaustive]
@@ -146,6 +155,7 @@ macro_rules! site_of {
             | Error::Unsupported { site, .. }
             | Error::DeviceLost { site, .. }
             | Error::Driver { site, .. }
+            | Error::Build { site, .. }
             | Error::Io { site, .. } => site,
         }
     };

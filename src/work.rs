@@ -6,7 +6,7 @@ use crate::{
     Domain, Error, Result,
     device::Link,
     gate::{self, Claims},
-    profile::{self, Times},
+    profile,
     transfer::{self, Recorder, Route},
 };
 
@@ -48,6 +48,11 @@ pub(crate) trait Work {
         Route::Native
     }
 
+    /// The name of the kernel, for a launch.
+    fn kernel(&self) -> Option<&str> {
+        None
+    }
+
     /// For a queue on the device of `link`.
     fn placement(&self, _link: &Link) -> Placement {
         Placement::Worker
@@ -77,17 +82,16 @@ pub(crate) fn run_now(work: &impl Work) -> Result<()> {
     if claims.is_empty() {
         return Ok(());
     }
-    let queued = profile::is_observed().then(Instant::now);
-    let mut start = queued;
+    let mut report = if profile::is_observed() { profile::draft(work) } else { None };
     let outcome = gate::pass(&claims, transfer::zero_now, || {
-        start = queued.map(|_| Instant::now());
+        if let Some(report) = &mut report {
+            report.times.start = Instant::now();
+        }
         // SAFETY: the gate has admitted the claims, and waited for their dependencies.
         unsafe { work.run() }.map_err(|error| work.blame(error))
     });
-    if let (Some(queued), Some(start), Some(mut report)) =
-        (queued, start, queued.and_then(|_| profile::draft(work)))
-    {
-        report.times = Times { queued, start, end: Instant::now() };
+    if let Some(mut report) = report {
+        report.times.end = Instant::now();
         report.failed = outcome.is_err();
         profile::publish(&report);
     }

@@ -15,6 +15,7 @@ pub use tuning::Tuning;
 use crate::{
     Error, Kind, Result,
     driver::{DeviceInfo, Driver, KindInfo},
+    kernel::BuildCache,
     kind::Api,
     pool::{Block, Pool, Scratch},
     process::PerProcess,
@@ -37,6 +38,7 @@ pub(crate) struct Device {
     /// The slot of the host memory that this device transfers fastest. For the host, its own.
     pub(crate) pinned_slot: usize,
     pub(crate) rings: Rings,
+    pub(crate) builds: Arc<BuildCache>,
     plain_scratch: Arc<Pool>,
     pinned_scratch: Arc<Pool>,
     janitor: Option<Arc<Timeline>>,
@@ -82,6 +84,7 @@ impl Device {
         let device = Self {
             slots: kinds.iter().map(slot).collect(),
             rings: Rings::new(),
+            builds: Arc::default(),
             plain_scratch: pool(&kinds[0]),
             pinned_scratch: pool(&kinds[pinned_slot]),
             chores: PerProcess::new(),

@@ -103,7 +103,10 @@ impl Allocation {
     /// The gate's short form: whether `len` bytes may be loaded or stored right now.
     #[inline]
     pub(crate) fn is_open_to(&self, len: usize) -> bool {
-        len < self.quick_below && self.is_settled() && crate::process::is_calm()
+        len < self.quick_below
+            && self.is_settled()
+            && crate::process::is_calm()
+            && !crate::profile::is_traced()
     }
 
     pub(crate) fn is_shared(&self) -> bool {

@@ -55,8 +55,10 @@ impl Sandbox {
     /// The domain of the original's kind and name. [`Domain::with_kind`] gives the others.
     pub fn open(self) -> Domain {
         let label = self.original.name().split_once(':').map_or("", |(_, label)| label);
-        let device = Arc::new(Device::new(self.driver, label, self.tuning));
-        Domain { device: DeviceRef::Private(device), slot: self.original.slot }
+        let mut device = Device::new(self.driver, label, self.tuning);
+        // The context is the same, and a test may open thousands of sandboxes.
+        device.builds = self.original.device().builds.clone();
+        Domain { device: DeviceRef::Private(Arc::new(device)), slot: self.original.slot }
     }
 }
 
