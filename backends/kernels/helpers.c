@@ -62,7 +62,8 @@ typedef struct { u64 dst, len, period, stride, rounds; u32 pattern[70]; } Fill;
 // `stride` words are a whole number of patterns, so each thread stores one value `rounds` times.
 KERNEL memdom_fill(GLOBAL u8 *dst, Fill f) {
     dst += f.dst;
-    u32 head = (u32)least((0 - (size_t)dst) & 15, f.len), period = (u32)f.period;
+    // Starting on a cache line keeps each warp's stores whole.
+    u32 head = (u32)least((0 - (size_t)dst) & 127, f.len), period = (u32)f.period;
     u64 words = (f.len - head) / 16;
     u32 thread = (u32)THREAD, stride = (u32)f.stride, lane = thread % stride;
 
@@ -74,9 +75,9 @@ KERNEL memdom_fill(GLOBAL u8 *dst, Fill f) {
     u64 end = least(first + stride * f.rounds, words);
     for (u64 i = first; i < end; i += stride) to[i] = value;
 
-    if (thread < 32) {
-        u64 i = thread < 16 ? thread : head + words * 16 + (thread - 16);
-        if (i < (thread < 16 ? head : f.len)) {
+    if (thread < 128 + 16) {
+        u64 i = thread < 128 ? thread : head + words * 16 + (thread - 128);
+        if (i < (thread < 128 ? head : f.len)) {
             phase = (u32)(i % period);
             dst[i] = (u8)(f.pattern[phase / 4] >> (phase % 4 * 8));
         }

@@ -18,7 +18,9 @@ use crate::{
 pub(super) struct Helpers {
     program: usize,
     /// Locked from setting the arguments until the launch, since a kernel object holds them.
-    kernels: Mutex<Vec<usize>>,
+    /// There is one for each pattern of buffers and pointers: NVIDIA's driver refuses a launch
+    /// once a slot has held both.
+    kernels: Mutex<[[usize; 8]; Helper::NAMES.len()]>,
 }
 
 impl Helpers {
@@ -30,9 +32,9 @@ impl Helpers {
         let helpers = Self { program: program as usize, kernels: Mutex::default() };
         // Some compilers print their warnings to the process's stderr.
         cl!(clBuildProgram(program, 1, &device, c"-w".as_ptr(), None, ptr::null_mut()))?;
-        for name in Helper::NAMES {
+        for (index, name) in Helper::NAMES.into_iter().enumerate() {
             let kernel = cl_create!(clCreateKernel(program, name.as_ptr()))?;
-            helpers.kernels.lock().push(kernel as usize);
+            helpers.kernels.lock()[index][0] = kernel as usize;
             let mut largest = 0usize;
             let (query, value) = (cl3::ext::CL_KERNEL_WORK_GROUP_SIZE, (&raw mut largest).cast());
             cl!(clGetKernelWorkGroupInfo(
@@ -53,7 +55,7 @@ impl Helpers {
 
 impl Drop for Helpers {
     fn drop(&mut self) {
-        for &kernel in self.kernels.lock().iter() {
+        for &kernel in self.kernels.lock().iter().flatten().filter(|&&kernel| kernel != 0) {
             _ = cl!(clReleaseKernel(kernel as cl_kernel));
         }
         _ = cl!(clReleaseProgram(self.program as cl_program));
@@ -93,8 +95,15 @@ impl OpenCl {
         let Some(Some(helpers)) = self.helpers.get() else {
             return Err(Error::unsupported("the helper kernels cannot run"));
         };
-        let kernels = helpers.kernels.lock();
-        let kernel = kernels[kernel as usize] as cl_kernel;
+        let mut kernels = helpers.kernels.lock();
+        let pattern =
+            memory.iter().fold(0, |bits, place| 2 * bits + usize::from(place.kind != Kind::OpenCl));
+        let made = &mut kernels[kernel as usize][pattern];
+        if *made == 0 {
+            let name = Helper::NAMES[kernel as usize].as_ptr();
+            *made = cl_create!(clCreateKernel(helpers.program as cl_program, name))? as usize;
+        }
+        let kernel = *made as cl_kernel;
         let mut slot = 0;
         for place in memory {
             // SAFETY: the kernel is ours, and the caller vouches for the place.

@@ -100,6 +100,8 @@ impl Bench {
                 *match name {
                     "parallel_from" => &mut tuning.parallel_from,
                     "streaming_from" => &mut tuning.streaming_from,
+                    "streaming_in_from" => &mut tuning.streaming_in_from,
+                    "streaming_out_from" => &mut tuning.streaming_out_from,
                     "map_from" => &mut tuning.map_from,
                     "stage_from" => &mut tuning.stage_from,
                     "kernel_from" => &mut tuning.kernel_from,

@@ -30,8 +30,10 @@ pub fn cost(bench: &mut Bench) {
             (domain.pinned().create_from(data).unwrap(), plain::by_driver(&domain.pinned(), LEN));
         let from_pinned = plain_pinned.address().unwrap();
         let mut compare = |what: &str, ours: &mut dyn FnMut(), theirs: &mut dyn FnMut()| {
-            let [ours, theirs] =
-                queueing([(ours, &|| queue.finish().unwrap()), (theirs, &|| plain.finish())]);
+            let [ours, theirs] = queueing([
+                (ours, &|| queue.finish().unwrap()),
+                (&mut || (theirs(), plain.flush()).1, &|| plain.finish()),
+            ]);
             bench.row(
                 &format!("{domain} queue {what}"),
                 0,
@@ -73,7 +75,9 @@ pub fn duplex(bench: &mut Bench) {
             (pinned.create(len).unwrap(), domain.create_from(data).unwrap());
         let (plain, plain_pinned) =
             (plain::by_driver(&domain, len), plain::by_driver(&pinned, len));
-        let [both, one_way] = bench.race([
+        let (plain_down, pinned_down) =
+            (plain::by_driver(&domain, len), plain::by_driver(&pinned, len));
+        let [both, one_way, plain_both] = bench.race([
             &mut || {
                 up.copy(&mut uploaded, 0, &to_upload, ..).unwrap();
                 down.copy(&mut downloaded, 0, &to_download, ..).unwrap();
@@ -84,14 +88,19 @@ pub fn duplex(bench: &mut Bench) {
                 unsafe { plain.start_write(0, plain_pinned.address().unwrap(), len) };
                 plain.finish();
             },
+            &mut || {
+                // SAFETY: as above.
+                unsafe {
+                    plain.start_write(0, plain_pinned.address().unwrap(), len);
+                    plain_down.start_read(0, pinned_down.address().unwrap(), len);
+                }
+                [&plain, &plain_down].iter().for_each(|plain| plain.flush());
+                [&plain, &plain_down].iter().for_each(|plain| plain.finish());
+            },
         ]);
-        bench.row(
-            &format!("{domain} up beside down, {} each", size(len)),
-            2 * len,
-            both,
-            ("one way", 2.0 * one_way),
-            Target::Times(1.5),
-        );
+        let what = format!("{domain} up beside down, {} each", size(len));
+        bench.row(&what, 2 * len, both, ("driver, both ways", plain_both), Target::None);
+        bench.row(&what, 2 * len, both, ("one way", 2.0 * one_way), Target::Times(1.5));
         assert!(uploaded.to_vec().unwrap() == data && downloaded.to_vec().unwrap() == data);
     }
 }

@@ -18,6 +18,10 @@ pub struct Tuning {
     pub map_from: usize,
     /// From here on, transfers between ordinary RAM and a device are staged.
     pub stage_from: usize,
+    /// From here on, stores into a ring bypass the cache.
+    pub streaming_in_from: usize,
+    /// From here on, stores out of a ring bypass the cache.
+    pub streaming_out_from: usize,
     /// From here on, kernels do the fills and odd copies that a driver does slowly.
     pub kernel_from: usize,
     /// What one copier takes at a time. A power of two.
@@ -53,6 +57,8 @@ impl Tuning {
             streaming_from: 16 * cache,
             map_from: 4 * cache,
             stage_from: 1 << 20,
+            streaming_in_from: 1 << 20,
+            streaming_out_from: 4 * cache,
             kernel_from: 1 << 20,
             piece: cache / 8,
             ring: 32 << 20,

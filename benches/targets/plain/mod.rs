@@ -14,6 +14,8 @@ pub trait Plain {
     unsafe fn start_copy(&self, to: usize, from: usize, len: usize);
     /// The pattern is one that the driver takes.
     unsafe fn start_fill(&self, offset: usize, len: usize, pattern: &[u8]);
+    /// Makes sure that the work starts without a further call.
+    fn flush(&self) {}
     fn finish(&self);
     fn len(&self) -> usize;
 

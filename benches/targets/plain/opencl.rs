@@ -313,6 +313,10 @@ impl Plain for Memory {
         }
     }
 
+    fn flush(&self) {
+        succeed(loader().clFlush(self.queue));
+    }
+
     fn finish(&self) {
         succeed(loader().clFinish(self.queue));
     }

@@ -185,20 +185,32 @@ impl Window<'_> {
         }
     }
 
+    /// How many runs the window touches, or one more.
+    pub(crate) fn most_runs(&self) -> usize {
+        match self.layout {
+            Layout::Flat(_) => 1,
+            Layout::Grid(grid) => self.len().div_ceil(grid.width) + 1,
+            Layout::Parts(parts) => {
+                parts.index_at(self.range.end - 1) - parts.index_at(self.range.start) + 1
+            }
+        }
+    }
+
     /// Stops calling `each` at its first error.
+    #[inline]
     pub(crate) fn try_for_each_run<E>(
         &self,
         mut each: impl FnMut([usize; 2], usize) -> Result<(), E>,
     ) -> Result<(), E> {
-        let mut outcome = Ok(());
-        self.for_each_strip(|Strip { at, step, width, count }| {
-            if outcome.is_ok() {
-                let row_at = |row: usize| {
-                    [0, 1].map(|end| at[end].wrapping_add(step[end].wrapping_mul(row)))
-                };
-                outcome = (0..count).try_for_each(|row| each(row_at(row), width));
+        let mut failure = None;
+        self.for_each_strip(|Strip { mut at, step, width, count }| {
+            for _ in 0..if failure.is_none() { count } else { 0 } {
+                if let Err(error) = each(at, width) {
+                    return failure = Some(error);
+                }
+                at = [at[0].wrapping_add(step[0]), at[1].wrapping_add(step[1])];
             }
         });
-        outcome
+        failure.map_or(Ok(()), Err)
     }
 }

@@ -165,6 +165,11 @@ impl Parts {
         Ok(disjoint)
     }
 
+    /// The run that holds a byte of the packed order.
+    pub(super) fn index_at(&self, packed: usize) -> usize {
+        self.entries.partition_point(|entry| entry.end <= packed)
+    }
+
     pub(super) fn span(&self, role: Role) -> Range<usize> {
         self.spans[role as usize].clone()
     }
@@ -183,7 +188,7 @@ impl Parts {
 
     #[inline]
     pub(super) fn for_each_strip(&self, range: Range<usize>, mut each: impl FnMut(Strip)) {
-        let first = self.entries.partition_point(|entry| entry.end <= range.start);
+        let first = self.index_at(range.start);
         let mut start = self.start(first);
         for &Entry { at, end } in &self.entries[first..] {
             let skip = range.start.saturating_sub(start);

@@ -18,7 +18,8 @@ pub(super) const LONGEST_PATTERN: usize = 256;
 const WORD: usize = 16;
 /// Keeps a launch's thread numbers within 32 bits.
 const MOST_THREADS: usize = 1 << 30;
-const TABLE_ENTRIES: usize = 1 << 16;
+/// A table then fills 2 MiB of scratch memory.
+const TABLE_ENTRIES: usize = (2 << 20) / 24;
 
 unsafe fn launch<const N: usize>(
     recorder: &mut Recorder<'_>,
@@ -40,9 +41,12 @@ pub(super) unsafe fn fill(
     pattern: &[u8],
 ) -> Result<()> {
     let period_in_words = pattern.len() >> pattern.len().trailing_zeros().min(WORD.ilog2());
-    let stride = period_in_words * Helper::GROUP;
-    // Enough threads to fill a large card, and beyond that, more stores for each one's set-up.
-    let rounds = (len / WORD / (1 << 17)).clamp(1, 32);
+    let (stride, rounds) = match dst.device.tuning.shares_ram {
+        // A CPU runs a group's threads one after another, so each should store a long stretch.
+        true => (period_in_words, 256),
+        // Enough threads to fill a large card, and beyond that, more stores for each one's set-up.
+        false => (period_in_words * Helper::GROUP, (len / WORD / (1 << 17)).clamp(1, 32)),
+    };
     let mut values = [0u64; 5 + 35];
     values[..5]
         .copy_from_slice(&[dst.place.offset, len, pattern.len(), stride, rounds].map(|v| v as u64));
@@ -129,49 +133,44 @@ unsafe fn copy_parts(
     type Entry = [u64; 3];
     let bits = lane_bits(device, window.layout.mean_run(), Helper::GROUP.ilog2());
     // Long parts are cut, so that none keeps its few threads busy long after the rest.
-    let longest = if device.tuning.shares_ram { 1 << 20 } else { (16 * WORD) << bits };
-    let mut left = 0;
-    window.for_each_strip(|strip| left += strip.count * strip.width.div_ceil(longest));
-
-    let Some(on_device) =
-        recorder.device_scratch(device, left.min(TABLE_ENTRIES) * size_of::<Entry>())
-    else {
+    let longest_bits = if device.tuning.shares_ram { 20 } else { bits + (16 * WORD).ilog2() };
+    // A bound that needs no pass over the runs.
+    let most = window.most_runs() + (window.len() >> longest_bits);
+    let capacity = most.min(TABLE_ENTRIES);
+    let Some(on_device) = recorder.device_scratch(device, capacity * size_of::<Entry>()) else {
         return Ok(false);
     };
-    let mut table: Option<(Spot<'_>, usize)> = None;
+    let send = |recorder: &mut Recorder<'_>, table: Spot<'_>, count: usize| {
+        let (dst, src) = (on_device.place, table.place_for(device));
+        let values = [on_device.place.offset, count, bits as usize].map(|v| v as u64);
+        // SAFETY: both tables hold `count` entries, which are runs of the caller's window.
+        unsafe {
+            recorder.push(Command::Copy { dst, src, len: count * size_of::<Entry>() })?;
+            launch(
+                recorder,
+                Helper::CopyParts,
+                [ends[0], ends[1], on_device],
+                &values,
+                count << bits,
+            )
+        }
+    };
+
+    let mut table = recorder.host_scratch(device, capacity * size_of::<Entry>())?;
+    let (offsets, mut count) = (ends.map(|end| end.place.offset), 0);
     window.try_for_each_run(|at, len| {
-        chunks(len, longest, false).try_for_each(|(start, len)| {
-            let size = left.min(TABLE_ENTRIES);
-            let (on_host, count) = match table.take() {
-                Some(filling) => filling,
-                None => (recorder.host_scratch(device, size * size_of::<Entry>())?, 0),
-            };
-            let [dst, src] = [0, 1].map(|i| ends[i].place.offset.wrapping_add(at[i]) + start);
-            // SAFETY: the host's table is aligned scratch memory with room for `size` entries,
-            // the device's is as large, and the entries are runs of the caller's window.
-            unsafe {
-                on_host
-                    .place
-                    .pointer::<Entry>()
-                    .add(count)
-                    .write([dst, src, len].map(|v| v as u64));
-                if count + 1 < size {
-                    table = Some((on_host, count + 1));
-                    return Ok(());
-                }
-                left -= size;
-                let (dst, src) = (on_device.place, on_host.place_for(device));
-                recorder.push(Command::Copy { dst, src, len: size * size_of::<Entry>() })?;
-                let values = [on_device.place.offset, size, bits as usize].map(|v| v as u64);
-                launch(
-                    recorder,
-                    Helper::CopyParts,
-                    [ends[0], ends[1], on_device],
-                    &values,
-                    size << bits,
-                )
+        for start in (0..len).step_by(1 << longest_bits) {
+            if count == capacity {
+                send(recorder, table, std::mem::take(&mut count))?;
+                table = recorder.host_scratch(device, capacity * size_of::<Entry>())?;
             }
-        })
+            let place = |end: usize| (offsets[end].wrapping_add(at[end]) + start) as u64;
+            let entry = [place(0), place(1), (len - start).min(1 << longest_bits) as u64];
+            // SAFETY: the table is aligned scratch memory with room for `capacity` entries.
+            unsafe { table.place.pointer::<Entry>().add(count).write(entry) };
+            count += 1;
+        }
+        Ok::<(), crate::Error>(())
     })?;
-    Ok(true)
+    send(recorder, table, count).map(|()| true)
 }

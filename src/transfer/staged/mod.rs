@@ -104,12 +104,11 @@ pub(super) unsafe fn copy(ends: [Spot<'_>; 2], window: &Window<'_>) -> Result<()
             native::copy(recorder, device, ends, window)
         });
     }
-    // The copy engine reads the ring from RAM, so nothing is gained by leaving it in a cache.
     let streams = window.len()
         >= if host == Role::Src {
-            device.tuning.stage_from
+            device.tuning.streaming_in_from
         } else {
-            device.tuning.streaming_from / 4
+            device.tuning.streaming_out_from
         };
     let stores = if streams { Stores::Streaming } else { Stores::Cached };
     let address = on_host.place.address();
