@@ -1,13 +1,35 @@
 //! Property tests that prove domains agree byte for byte.
+//!
+//! - [`Harness`] checks random sequences of operations against a plain `Vec<u8>` model.
+//! - [`first_difference`] runs the caller's own code in several domains, and compares the results.
+//! - [`witness`] reads a handle without the library's routes.
+//! - [`Sandbox`] opens a device again with other thresholds or with faults, and [`Stall`] holds a
+//!   queue up.
 
+mod case;
+mod defect;
+mod difference;
+mod harness;
 mod injection;
+mod journal;
+mod model;
 mod required;
 mod sandbox;
+mod shape;
 mod stall;
+mod thresholds;
+mod witness;
+mod world;
 
+pub use case::Case;
+pub use defect::Defect;
+pub use difference::{Difference, first_difference};
+pub use harness::{Failure, Harness};
 pub use injection::*;
 pub use required::missing_required;
 pub use sandbox::Sandbox;
 pub use stall::Stall;
+pub use thresholds::Thresholds;
+pub use witness::witness;
 
 pub use crate::device::Tuning;

@@ -1,3 +1,48 @@
-//! Entry point.
+//! The property tests, in every domain and between every pair.
+//!
+//! `MEMDOM_SEED` picks other cases, and `MEMDOM_EFFORT` multiplies their number.
 
-fn main() {}
+#[cfg(feature = "ndarray")]
+mod arrays;
+mod can_fail;
+mod items;
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::process::ExitCode;
+
+use memdom::{
+    Domain,
+    testing::{Harness, Thresholds},
+};
+use support::{Outcome, case, for_each_pair, in_each_domain};
+
+fn setting(name: &str, default: u64) -> Result<u64, String> {
+    let parse = |text: String| text.parse().map_err(|error| format!("{name}: {error}"));
+    std::env::var(name).map_or(Ok(default), parse)
+}
+
+fn agrees(domains: &[Domain], thresholds: &[Thresholds], cases: u64) -> Outcome {
+    let (seed, effort) = (setting("MEMDOM_SEED", 0)?, setting("MEMDOM_EFFORT", 1)?);
+    let harness = Harness::new(domains).thresholds(thresholds).seed(seed);
+    assert!(harness.cases(cases.saturating_mul(effort)).check()? > 0);
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    use std::slice::from_ref;
+    let mut trials = in_each_domain("domain", |it| agrees(from_ref(it), Thresholds::SHRUNK, 25));
+    trials.extend(for_each_pair("pair", |dst, src| {
+        agrees(&[dst.clone(), src.clone()], Thresholds::SHRUNK, 5)
+    }));
+    trials.extend(in_each_domain("real_thresholds", |it| {
+        agrees(&[it.clone(), it.pinned()], &[Thresholds::Real], 2)
+    }));
+    trials.push(case("mixed::shrunk", || agrees(&Domain::all(), Thresholds::SHRUNK, 50)));
+    trials.push(case("mixed::real_thresholds", || agrees(&Domain::all(), &[Thresholds::Real], 6)));
+    #[cfg(feature = "ndarray")]
+    trials.extend(arrays::trials());
+    trials.extend(can_fail::trials());
+    trials.extend(items::trials());
+    support::run(trials)
+}

@@ -1,0 +1,46 @@
+//! Wrong behaviour behind the backend trait, to show that a test can fail.
+
+use super::{Sandbox, sandbox::Interceptor};
+use crate::driver::Command;
+
+/// A mistake that a device's driver can be made to make. The host has no driver to make them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Defect {
+    /// A copy that starts inside its source reads from one byte earlier.
+    WrongOffset,
+    /// A copy of more than 128 bytes leaves out what follows its last multiple of 128.
+    DroppedLastChunk,
+    /// The driver's fill does nothing when its pattern is a zero byte.
+    SkippedZeroing,
+}
+
+impl Interceptor for Defect {
+    fn rewrite<'a>(&self, command: Command<'a>) -> Command<'a> {
+        match (self, command) {
+            // Within one allocation, the shifted source could overlap the destination.
+            (Self::WrongOffset, Command::Copy { dst, mut src, len }) if dst.base != src.base => {
+                src.offset -=
+                    usize::from(src.offset.cast_signed() > 0 && src.kind != crate::Kind::Host);
+                Command::Copy { dst, src, len }
+            }
+            (Self::DroppedLastChunk, Command::Copy { dst, src, len }) if len > 128 => {
+                Command::Copy { dst, src, len: len - len % 128 }
+            }
+            (Self::SkippedZeroing, Command::Fill { pattern: [0], .. }) => Command::Mark,
+            _ => command,
+        }
+    }
+}
+
+impl Sandbox {
+    /// Makes the device's driver misbehave, to see whether a test notices.
+    ///
+    /// # Safety
+    ///
+    /// Reads from the device may then give bytes that nothing has initialised. The caller must do
+    /// no more than compare and print them, in a test.
+    pub unsafe fn plant(self, defect: Defect) -> Self {
+        self.intercept(defect)
+    }
+}

@@ -1,0 +1,205 @@
+//! Queues, their events and their downloads, and ways to hold them up.
+
+use std::rc::Rc;
+
+use super::{Checked, Waits, World, require, same_bytes};
+use crate::{
+    Domain, Event, MemoryHandle, Queue, Result,
+    device::Link,
+    driver::Command,
+    gate::{Access, Claims},
+    kind::Api,
+    testing::{
+        Stall,
+        case::{Ending, QueueAction, SLOTS},
+    },
+    transfer::Recorder,
+    work::{Label, Placement, Work},
+};
+
+pub(super) struct Line {
+    queue: Rc<Queue>,
+    /// All that must have ended when the queue has: its own work, and what it was told to wait for.
+    ahead: Vec<Event>,
+}
+
+/// Waits for a queued read, and gives its bytes.
+pub(super) type Collect = Box<dyn FnOnce() -> Result<Vec<u8>>>;
+
+pub(super) struct Pending {
+    number: usize,
+    collect: Collect,
+    domain: Domain,
+    expected: Vec<u8>,
+}
+
+fn pick<T>(list: &[T], back: usize) -> Option<usize> {
+    (!list.is_empty()).then(|| list.len() - 1 - back % list.len())
+}
+
+impl World<'_> {
+    pub(super) fn queue(&mut self, slot: usize) -> Checked<Rc<Queue>> {
+        if let Some(line) = &self.queues[slot] {
+            return Ok(line.queue.clone());
+        }
+        let (domain, timed) = (self.home(slot), slot == SLOTS - 1);
+        let call = if timed { "timed_queue" } else { "queue" };
+        self.note(Waits::Never, format!("q{slot} = {domain}.{call}()"));
+        let queue = Rc::new(if timed { domain.timed_queue() } else { domain.queue() }?);
+        self.queues[slot] = Some(Line { queue: queue.clone(), ahead: Vec::new() });
+        Ok(queue)
+    }
+
+    /// Names what the latest call gave, in the journal.
+    fn name_result(&mut self, letter: char) -> usize {
+        let number = self.next_serial();
+        if let Some(call) = self.journal.entries().calls.last_mut() {
+            call.push_str(&format!(" -> {letter}{number}"));
+        }
+        number
+    }
+
+    fn put_ahead(&mut self, slot: usize, event: &Event) {
+        self.queues[slot].iter_mut().for_each(|line| line.ahead.push(event.clone()));
+    }
+
+    pub(super) fn keep_event(&mut self, slot: usize, event: Event) {
+        self.put_ahead(slot, &event);
+        let number = self.name_result('e');
+        self.events.push((number, event));
+    }
+
+    pub(super) fn keep_download(&mut self, collect: Collect, domain: &Domain, expected: Vec<u8>) {
+        let number = self.name_result('d');
+        self.downloads.push(Pending { number, collect, domain: domain.clone(), expected });
+    }
+
+    pub(super) fn act_on_queue(&mut self, slot: usize, action: QueueAction) -> Checked {
+        match action {
+            QueueAction::Stall => {
+                let queue = self.queue(slot)?;
+                self.note(Waits::Never, format!("Stall::new(q{slot})"));
+                let stall = Stall::new(&queue)?;
+                self.journal.entries().stalls.push_back(stall);
+            }
+            QueueAction::Release => {
+                self.note(Waits::Never, "drop(the latest stall)".into());
+                self.journal.entries().stalls.pop_back();
+            }
+            QueueAction::Burden => {
+                let queue = self.queue(slot)?;
+                self.note(Waits::Maybe, format!("q{slot}.fill(a large handle of its own)"));
+                Burden::put_on(&queue)?;
+            }
+            QueueAction::WaitFor(back) => {
+                let Some(index) = pick(&self.events, back) else { return Ok(()) };
+                let (queue, (number, event)) = (self.queue(slot)?, self.events[index].clone());
+                self.note(Waits::Never, format!("q{slot}.wait_for(e{number})"));
+                queue.wait_for(&event)?;
+                self.put_ahead(slot, &event);
+            }
+            QueueAction::Poll(back) => {
+                let Some(index) = pick(&self.events, back) else { return Ok(()) };
+                let (number, event) = &self.events[index];
+                self.note(Waits::Never, format!("e{number}.try_wait()"));
+                event.try_wait()?;
+            }
+            QueueAction::EndEvent(back, ending) => {
+                let Some(index) = pick(&self.events, back) else { return Ok(()) };
+                self.end_event(index, ending)?;
+            }
+            QueueAction::EndDownload(back, ending) => {
+                let Some(index) = pick(&self.downloads, back) else { return Ok(()) };
+                self.end_download(index, ending)?;
+            }
+            QueueAction::EndQueue(Ending::Finish) => self.finish(slot)?,
+            QueueAction::EndQueue(ending) => {
+                let Some(line) = self.queues[slot].take() else { return Ok(()) };
+                self.discard(&format!("q{slot}"), line.queue, ending);
+            }
+        }
+        Ok(())
+    }
+
+    fn end_event(&mut self, index: usize, ending: Ending) -> Checked {
+        let (number, event) = self.events.remove(index);
+        if ending != Ending::Finish {
+            self.discard(&format!("e{number}"), event, ending);
+            return Ok(());
+        }
+        self.note(Waits::Maybe, format!("e{number}.wait()"));
+        event.wait()?;
+        require(event.try_wait()?, "the event has not ended")
+    }
+
+    fn end_download(&mut self, index: usize, ending: Ending) -> Checked {
+        let Pending { number, collect, domain, expected } = self.downloads.remove(index);
+        if ending != Ending::Finish {
+            self.discard(&format!("d{number}"), collect, ending);
+            return Ok(());
+        }
+        self.note(Waits::Maybe, format!("d{number}.wait()"));
+        same_bytes(&domain, &expected, &collect()?)
+    }
+
+    fn finish(&self, slot: usize) -> Checked {
+        let Some(line) = &self.queues[slot] else { return Ok(()) };
+        self.note(Waits::Maybe, format!("q{slot}.finish()"));
+        line.queue.finish()?;
+        line.ahead
+            .iter()
+            .try_for_each(|event| require(event.try_wait()?, "work ahead has not ended"))
+    }
+
+    pub(super) fn audit_queues(&mut self) -> Checked {
+        (0..self.downloads.len()).try_for_each(|_| self.end_download(0, Ending::Finish))?;
+        (0..SLOTS).try_for_each(|slot| self.finish(slot))
+    }
+}
+
+/// About a millisecond of the driver's own fills. A stall holds work back before it reaches the
+/// driver, and this holds it back after.
+struct Burden {
+    ballast: MemoryHandle,
+    rounds: usize,
+}
+
+impl Burden {
+    fn put_on(queue: &Queue) -> Result<()> {
+        let (plain, info) = (queue.domain().sibling(0), queue.domain().device().info());
+        if info.api != Api::Host {
+            let (len, rounds) = if info.is_gpu { (32 << 20, 64) } else { (2 << 20, 2) };
+            let share = (plain.info().largest_allocation / 4096).next_power_of_two();
+            queue.submit(Self { ballast: plain.create(share.min(len))?, rounds })?;
+        }
+        Ok(())
+    }
+}
+
+impl Work for Burden {
+    fn label(&self) -> Option<Label<'_>> {
+        None
+    }
+
+    fn claims(&self) -> Claims<'_> {
+        Claims::from_iter([self.ballast.piece().claim(&(0..self.ballast.len()), Access::Overwrite)])
+    }
+
+    fn placement(&self, _: &Link) -> Placement {
+        Placement::Stream { brief: false }
+    }
+
+    unsafe fn submit(&self, recorder: &mut Recorder<'_>) -> Result<()> {
+        let (dst, len) = (self.ballast.piece().place(0), self.ballast.len());
+        let fill = Command::Fill { dst, len, pattern: b"busy" };
+        // SAFETY: the gate has cleared the ballast, whose address and length the pattern divides.
+        (0..self.rounds).try_for_each(|_| unsafe { recorder.push(fill) })
+    }
+
+    unsafe fn run(&self) -> Result<()> {
+        // SAFETY: the caller's condition.
+        Recorder::run(&self.ballast.domain().device().link, |recorder| unsafe {
+            self.submit(recorder)
+        })
+    }
+}

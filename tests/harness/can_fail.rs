@@ -1,0 +1,94 @@
+//! The harness itself: it catches planted defects, and its reports can be replayed.
+
+use libtest_mimic::Trial;
+use memdom::{
+    Domain, Kind,
+    testing::{Defect, Harness, Sandbox, first_difference, witness},
+};
+use proptest::{strategy::ValueTree, test_runner::TestRunner};
+
+use crate::support::{Outcome, case, skipped};
+
+fn with_defect(domain: &Domain, defect: Defect) -> Domain {
+    // SAFETY: the tests only compare what they read.
+    unsafe { Sandbox::new(domain).plant(defect) }.open()
+}
+
+fn is_caught(domain: &Domain, defect: Defect) -> Outcome {
+    let faulty = [with_defect(domain, defect)];
+    let failure = Harness::new(&faulty).cases(200).check().err().ok_or("it was not caught")?;
+    assert!(failure.problem.contains("at offset"), "{failure}");
+    assert!(failure.calls.len() <= 12, "it did not shrink: {failure}");
+
+    let seed = failure.seed.ok_or("there is no seed")?;
+    assert!(failure.to_string().contains(&format!(".seed({seed})")));
+    assert!(Harness::new(&faulty).run(&failure.case).is_err(), "the short case passes: {failure}");
+    let replay =
+        |domains| Harness::new(domains).thresholds(&[failure.thresholds]).seed(seed).cases(1);
+    assert!(replay(&faulty).check().is_err(), "the seed passes: {failure}");
+    replay(std::slice::from_ref(domain)).check()?;
+    Ok(())
+}
+
+fn witness_sees_past_a_wrong_read(domain: &Domain) -> Outcome {
+    let mut handle = with_defect(domain, Defect::WrongOffset).create_from(b"abcd")?;
+    let tail = handle.split_off(1)?;
+    assert_eq!(tail.to_vec()?, b"abc");
+    assert_eq!(witness(&tail)?, b"bcd");
+    Ok(())
+}
+
+fn difference_names_domain_and_offset() -> Outcome {
+    let odd_one = Sandbox::new(&Domain::host()).open();
+    let domains = [Domain::all(), vec![odd_one.clone()]].concat();
+    let differing = |change: fn(&mut Vec<u8>)| {
+        let difference = first_difference(&domains, |domain| {
+            let mut bytes = domain.create_from(&[7; 9000])?.to_vec()?;
+            if *domain == odd_one {
+                change(&mut bytes);
+            }
+            memdom::Result::<_>::Ok(bytes)
+        });
+        difference.map(|it| it.map(|it| (it.domain == odd_one, it.offset, it.expected, it.found)))
+    };
+    assert_eq!(differing(|_| ())?, None);
+    assert_eq!(differing(|bytes| bytes[8200..].fill(9))?, Some((true, 8200, Some(7), Some(9))));
+    assert_eq!(differing(|bytes| bytes.truncate(4096))?, Some((true, 4096, Some(7), None)));
+    assert_eq!(differing(|bytes| bytes.push(1))?, Some((true, 9000, None, Some(1))));
+    assert!(first_difference(&domains, |domain| domain.create(usize::MAX)?.to_vec()).is_err());
+    Ok(())
+}
+
+fn strategy_serves_another_runner() -> Outcome {
+    use proptest::strategy::Strategy;
+    let harness = Harness::new(&[]);
+    let tree = harness.strategy().new_tree(&mut TestRunner::deterministic());
+    assert!(harness.run(&tree.map_err(|reason| reason.to_string())?.current())? > 0);
+    Ok(())
+}
+
+pub fn trials() -> Vec<Trial> {
+    let mut trials = vec![
+        case("can_fail::difference_names_domain_and_offset", difference_names_domain_and_offset),
+        case("can_fail::strategy_serves_another_runner", strategy_serves_another_runner),
+    ];
+    let mut devices = Domain::all();
+    devices.retain(|domain| matches!(domain.kind(), Kind::OpenCl | Kind::Cuda));
+    if devices.is_empty() {
+        trials.push(skipped(
+            "can_fail::planted",
+            "defects are planted in a driver, and none is here",
+        ));
+    }
+    for domain in devices {
+        for defect in [Defect::WrongOffset, Defect::DroppedLastChunk, Defect::SkippedZeroing] {
+            let domain = domain.clone();
+            trials.push(case(format!("can_fail::{defect:?}::{domain}"), move || {
+                is_caught(&domain, defect)
+            }));
+        }
+        let name = format!("can_fail::witness_sees_past_a_wrong_read::{domain}");
+        trials.push(case(name, move || witness_sees_past_a_wrong_read(&domain)));
+    }
+    trials
+}
