@@ -97,41 +97,21 @@ impl Rig {
     }
 }
 
-fn sizes(tuning: &Tuning) -> [usize; 13] {
-    // Without `..`, so that a new threshold cannot be left out.
-    let &Tuning {
-        shares_ram: _,
-        helper_kernels: _,
-        copiers: _,
-        few_runs: _,
-        parallel_from,
-        streaming_from,
-        map_from,
-        stage_from,
-        kernel_from,
-        piece,
-        ring,
-        smallest_chunk,
-        largest_chunk,
-        bounce,
-        long_run,
-        brief,
-        detach_up_to,
-    } = tuning;
-    [
-        parallel_from,
-        streaming_from,
-        map_from,
-        stage_from,
-        kernel_from,
-        piece,
-        ring,
-        smallest_chunk,
-        largest_chunk,
-        bounce,
-        long_run,
-        brief,
-        detach_up_to,
+fn sizes(tuning: &Tuning) -> Vec<usize> {
+    vec![
+        tuning.parallel_from,
+        tuning.streaming_from,
+        tuning.map_from,
+        tuning.stage_from,
+        tuning.kernel_from,
+        tuning.piece,
+        tuning.ring,
+        tuning.smallest_chunk,
+        tuning.largest_chunk,
+        tuning.bounce,
+        tuning.long_run,
+        tuning.brief,
+        tuning.detach_up_to,
     ]
 }
 
