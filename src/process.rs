@@ -103,6 +103,11 @@ impl<T> PerProcess<T> {
 
     #[inline]
     pub(crate) fn get_or_init(&self, make: impl Fn() -> T) -> &T {
+        self.get().unwrap_or_else(|| self.init(make))
+    }
+
+    #[cold]
+    fn init(&self, make: impl Fn() -> T) -> &T {
         loop {
             let seen = self.value.load(Ordering::Acquire);
             if let Some(value) = self.get() {

@@ -16,10 +16,12 @@ struct Segment {
 }
 
 impl Segment {
+    #[inline]
     fn marks(&self, with_readers: bool) -> impl Iterator<Item = &Mark> {
         self.writer.iter().chain(if with_readers { &self.readers[..] } else { &[] })
     }
 
+    #[inline]
     fn add(&mut self, mark: &Mark, exclusive: bool) {
         if !exclusive {
             return mark.merge_into(&mut self.readers);
@@ -41,6 +43,7 @@ pub(super) struct Hazards {
 }
 
 impl Hazards {
+    #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.segments.is_empty()
     }

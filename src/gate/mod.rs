@@ -6,11 +6,12 @@
 
 mod allocation;
 mod hazards;
+mod ledger;
 mod ranges;
 
 use std::{ops::Range, sync::Arc};
 
-pub(crate) use allocation::{Allocation, Backing};
+pub(crate) use allocation::Allocation;
 use smallvec::SmallVec;
 
 use crate::{
@@ -34,6 +35,7 @@ pub(crate) enum Access {
 }
 
 impl Access {
+    #[inline]
     fn excludes_others(self) -> bool {
         self != Access::Read
     }
@@ -83,6 +85,7 @@ pub(crate) type Zero = fn(&Arc<Allocation>, Range<usize>) -> Result<Option<Mark>
 /// Held while entering allocations that two threads may claim in opposite orders.
 static SHARED_RANGES: Mutex<()> = Mutex::new(());
 
+#[inline]
 fn takes_turns(claims: &[Claim<'_>]) -> bool {
     claims.iter().any(|claim| claim.allocation.takes_turns())
 }
@@ -119,7 +122,7 @@ fn admit(
 ) -> Result<()> {
     let mut outcome = Ok(());
     for claim in claims {
-        outcome = outcome.and(claim.allocation.admit(claim, mark, zero, after));
+        claim.allocation.admit(claim, mark, zero, after, &mut outcome);
     }
     outcome
 }
@@ -141,7 +144,7 @@ pub(crate) fn pass<T>(
         Some(turn) => enter(claims, turn.mark(), zero, &mut after),
         None => admit(claims, None, zero, &mut after),
     };
-    for mark in after {
+    for mark in &after {
         admitted = admitted.and(mark.wait());
     }
     carry_out(claims, admitted, work)

@@ -8,7 +8,7 @@ use std::{
 use crate::{
     Domain, Error, Kind, Result,
     driver::{ALIGNMENT, HostAccess, Memory, Place},
-    gate::{Access, Allocation, Backing, Claim},
+    gate::{Access, Allocation, Claim},
     transfer::End,
 };
 
@@ -102,9 +102,9 @@ impl Piece {
             // SAFETY: the block is resident, holds `len` bytes from here, and is ours alone.
             unsafe { place.pointer::<u8>().write_bytes(0, std::mem::take(&mut stale)) };
         }
-        let backing = Some(Backing::Pooled(block));
+
         Ok(Self {
-            allocation: Allocation::new(domain, backing, (place, capacity, alignment), stale),
+            allocation: Allocation::new(domain, Some(block), (place, capacity, alignment), stale),
             offset: 0,
             len,
         })
@@ -114,12 +114,7 @@ impl Piece {
     /// used by nobody else until it is dropped.
     #[allow(dead_code, reason = "only some features adopt memory")]
     pub(crate) unsafe fn adopt(domain: &Domain, memory: Memory, len: usize) -> Self {
-        let extent = (memory.place, len, ALIGNMENT);
-        Self {
-            allocation: Allocation::new(domain, Some(Backing::Adopted(memory)), extent, 0),
-            offset: 0,
-            len,
-        }
+        Self { allocation: Allocation::adopt(domain, memory, len), offset: 0, len }
     }
 
     #[inline]

@@ -11,7 +11,7 @@ use std::{
 
 use crossbeam_utils::CachePadded;
 
-use super::{Block, Stats, classes::class_of};
+use super::{Block, BlockInfo, Stats, classes::class_of};
 use crate::{
     Result,
     driver::Memory,
@@ -200,7 +200,8 @@ impl Audit<'_> {
     pub(super) fn settle(&mut self, size: usize, memory: Result<Memory>) -> Result<Block> {
         self.totals.promised -= size;
         self.totals.driver_allocations += 1;
-        let block = Block { memory: memory?, size, home: 0, generation: Generation::current() };
+        let generation = Generation::current();
+        let block = Box::new(BlockInfo { memory: memory?, size, home: 0, generation });
         self.totals.reserved += size;
         Ok(self.enter_use(block))
     }

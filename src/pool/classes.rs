@@ -1,5 +1,6 @@
 //! Size classes: steps of 64 bytes to 512, then eight to each doubling.
 
+#[inline]
 fn step_bits(len: usize) -> u32 {
     ((len - 1) | 512).ilog2() - 3
 }

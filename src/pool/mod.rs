@@ -41,7 +41,10 @@ pub struct Stats {
     pub staging: usize,
 }
 
-pub(crate) struct Block {
+/// Boxed, since it is passed along several times in each create and drop.
+pub(crate) type Block = Box<BlockInfo>;
+
+pub(crate) struct BlockInfo {
     pub(crate) memory: Memory,
     pub(crate) size: usize,
     /// The shard that it was taken from, and goes back to.
@@ -104,9 +107,10 @@ impl Pool {
     /// A block of at least `len` bytes, which is not zero. Never waits for work in flight.
     #[inline]
     pub(crate) fn take(&self, len: usize) -> Result<Block> {
-        if let Some(block) = self.accounts().take_quickly(len) {
-            return Ok(block);
-        }
+        self.accounts().take_quickly(len).map_or_else(|| self.take_slowly(len), Ok)
+    }
+
+    fn take_slowly(&self, len: usize) -> Result<Block> {
         // Rounding helps only blocks that can be cached, and must not eat into a user's limit.
         let rounds = self.limit() == usize::MAX && len <= self.cache_bound;
         self.take_sized(len, if rounds { classes::round_up(len).min(self.largest) } else { len })
@@ -156,12 +160,16 @@ impl Pool {
             return self.free(vec![block]);
         }
         block.memory.zeroed = false;
-        let accounts = self.accounts();
-        if let Err(block) = accounts.give_back_quickly(block) {
-            let mut audit = accounts.audit();
-            audit.leave_use(&block);
-            self.shelve(audit, [block]);
+        if let Err(block) = self.accounts().give_back_quickly(block) {
+            self.give_back_slowly(block);
         }
+    }
+
+    #[inline(never)]
+    fn give_back_slowly(&self, block: Block) {
+        let mut audit = self.accounts().audit();
+        audit.leave_use(&block);
+        self.shelve(audit, [block]);
     }
 
     /// Takes back a block that `work` still touches. Never blocks.

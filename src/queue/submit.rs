@@ -49,10 +49,12 @@ impl Timeline {
         work: impl Work + Send + 'static,
         after: Dependencies,
     ) -> Result<Event> {
-        let usable = self.generation.check().and_then(|()| self.link.check());
-        usable
-            .and_then(|()| gate::check_devices(&work.claims()))
-            .map_err(|error| work.blame(error))?;
+        if !crate::process::is_calm() {
+            let usable = self.generation.check().and_then(|()| self.link.check());
+            usable
+                .and_then(|()| gate::check_devices(&work.claims()))
+                .map_err(|error| work.blame(error))?;
+        }
         Ok(self.enqueue(work, after, true))
     }
 
@@ -137,12 +139,14 @@ impl Timeline {
         Event { mark, outcome }
     }
 
+    #[inline]
     fn has_room_for(&self, number: u64) -> bool {
         number - self.completed.load(Ordering::Relaxed) <= DEEPEST_STREAM
             && self.is_done(self.ran_short.load(Ordering::Relaxed))
     }
 
     /// The fences that stand for `after`, if this timeline's stream can wait for all of it.
+    #[inline]
     fn fences_for(&self, after: &Dependencies) -> Option<Fences> {
         let mut fences = Fences::new();
         for Mark { timeline, number } in after.iter().filter(|mark| !mark.is_done()) {
@@ -158,6 +162,7 @@ impl Timeline {
         Some(fences)
     }
 
+    #[inline]
     fn open_stream(&self, state: &mut State) -> Result<RawStream> {
         if let Some(stream) = state.stream {
             return Ok(stream);
@@ -206,7 +211,7 @@ impl Timeline {
             );
         }
         let mut held = Vec::new();
-        let outcome = gate::carry_out(claims, ticket.admitted.clone(), || {
+        let outcome = gate::carry_out(claims, ticket.admission(), || {
             stream
                 .clone()
                 .and_then(|stream| {
@@ -282,7 +287,7 @@ impl Timeline {
         if let Some(receipt) = &mut ticket.receipt {
             receipt.start(None);
         }
-        let outcome = gate::carry_out(claims, ticket.admitted.clone(), || {
+        let outcome = gate::carry_out(claims, ticket.admission(), || {
             // SAFETY: the gate has admitted the claims, and all that came before has ended.
             let run = std::panic::AssertUnwindSafe(|| unsafe { work.run() });
             std::panic::catch_unwind(run)
@@ -339,6 +344,11 @@ impl Timeline {
 }
 
 impl Ticket {
+    #[inline]
+    fn admission(&self) -> Result<()> {
+        if self.admitted.is_ok() { Ok(()) } else { self.admitted.clone() }
+    }
+
     #[inline]
     fn note(&mut self, state: &mut State, outcome: Result<()>) {
         if let Err(error) = outcome {

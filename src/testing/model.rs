@@ -97,7 +97,9 @@ impl Shape {
             }
         };
         let filled = runs.into_iter().filter(|run| run.len > 0);
-        filled.map(|run| Run { at: run.at.map(|at| at.saturating_mul(item)), len: run.len * item }).collect()
+        filled
+            .map(|run| Run { at: run.at.map(|at| at.saturating_mul(item)), len: run.len * item })
+            .collect()
     }
 }
 

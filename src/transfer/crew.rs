@@ -100,7 +100,7 @@ impl Drop for Dismiss {
         job.present.fetch_or(CLOSED, Ordering::AcqRel);
         let gone = || job.present.load(Ordering::Acquire) == CLOSED;
         // A helper has one piece left at most, which is shorter than falling asleep and waking.
-        let mut backoff = Backoff::default();
+        let mut backoff = Backoff::alert();
         while !gone() && backoff.stay_awake() {}
         let mut ordered = job.latch.0.lock();
         while !gone() {
@@ -143,16 +143,27 @@ pub(crate) fn for_each_piece(total: usize, piece: usize, each: impl Fn(Range<usi
 }
 
 /// Waiting for another thread or a copy engine, for longer and longer at a time.
-#[derive(Default)]
-pub(crate) struct Backoff(u32);
+pub(crate) struct Backoff {
+    rounds: u32,
+    awake_for: u32,
+}
 
 impl Backoff {
+    /// For a thread whose late waking holds nothing up: it falls asleep sooner.
+    pub(crate) fn drowsy() -> Self {
+        Self { rounds: 0, awake_for: 40 }
+    }
+
+    pub(crate) fn alert() -> Self {
+        Self { rounds: 0, awake_for: 256 }
+    }
+
     /// Waits briefly, or returns `false` once sleeping would be better.
     pub(crate) fn stay_awake(&mut self) -> bool {
-        self.0 += 1;
-        match self.0 {
+        self.rounds = self.rounds.saturating_add(1);
+        match self.rounds {
             ..=8 => (0..32).for_each(|_| std::hint::spin_loop()),
-            9..=256 => std::thread::yield_now(),
+            rounds if rounds <= self.awake_for => std::thread::yield_now(),
             _ => return false,
         }
         true

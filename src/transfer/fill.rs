@@ -39,7 +39,9 @@ impl<'a> Fill<&'a [u8]> {
     ) -> Self {
         let mut pattern = &pattern[..pattern.len().min(layout.mean_run().max(1))];
         // A shorter pattern is one that more drivers take.
-        while pattern.len() <= 256 && pattern[..pattern.len() / 2] == pattern[pattern.len() / 2..] {
+        while (2..=256).contains(&pattern.len())
+            && pattern[..pattern.len() / 2] == pattern[pattern.len() / 2..]
+        {
             pattern = &pattern[..pattern.len() / 2];
         }
         Self { operation, dst, layout, pattern }
@@ -111,7 +113,11 @@ impl<P: AsRef<[u8]>> Work for Fill<P> {
         let mends = self.layout.dense(Role::Dst).is_some() && !self.operation.is_empty();
         let access = if mends { Access::Overwrite } else { Access::Patch };
         let claim = self.dst.claim(|| self.layout.span(Role::Dst), access);
-        claim.filter(|_| self.layout.bytes() > 0).into_iter().collect()
+        let mut claims = Claims::new();
+        if let Some(claim) = claim.filter(|_| self.layout.bytes() > 0) {
+            claims.push(claim);
+        }
+        claims
     }
 
     fn route(&self) -> Route {

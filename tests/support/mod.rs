@@ -27,13 +27,16 @@ pub fn in_each_domain(name: &str, body: fn(&Domain) -> Outcome) -> Vec<Trial> {
 pub fn for_each_pair(name: &str, body: fn(&Domain, &Domain) -> Outcome) -> Vec<Trial> {
     let all = Domain::all();
     let pairs = all.iter().flat_map(|dst| all.iter().map(|src| (dst.clone(), src.clone())));
-    pairs.map(|(dst, src)| case(format!("{name}::{dst}<-{src}"), move || body(&dst, &src))).collect()
+    pairs
+        .map(|(dst, src)| case(format!("{name}::{dst}<-{src}"), move || body(&dst, &src)))
+        .collect()
 }
 
 /// Runs the cases. An absent kind is listed as ignored, and fails if `MEMDOM_REQUIRE` names it.
 pub fn run(mut trials: Vec<Trial>) -> ExitCode {
     let present = Domain::all();
-    let absent = Kind::ALL.iter().filter(|&&kind| present.iter().all(|domain| domain.kind() != kind));
+    let absent =
+        Kind::ALL.iter().filter(|&&kind| present.iter().all(|domain| domain.kind() != kind));
     trials.extend(absent.map(|kind| skipped(&format!("domain::{kind}"), "absent")));
     for (name, error) in memdom::testing::missing_required() {
         trials.push(case(format!("required::{name}"), move || Err(error.into())));

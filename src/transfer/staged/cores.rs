@@ -73,12 +73,12 @@ impl<'a> Cores<'a> {
 
     /// A helper's whole part.
     pub(super) fn assist(&self) {
-        let mut backoff = Backoff::default();
+        let mut backoff = Backoff::drowsy();
         while self.next.load(Ordering::Relaxed) < self.total
             && !self.stopped.load(Ordering::Relaxed)
         {
             if self.take_piece() {
-                backoff = Backoff::default();
+                backoff = Backoff::drowsy();
             } else {
                 backoff.wait();
             }

@@ -38,13 +38,13 @@ fn drive(
     help: impl Fn() -> bool,
 ) -> Result<()> {
     let (mut filled, mut drained) = (0, 0);
-    let mut backoff = crew::Backoff::default();
+    let mut backoff = crew::Backoff::alert();
     while drained < total {
         let before = (filled, drained);
         filled = fill.advance(total.min(drained + ring))?;
         drained = drain.advance(filled)?;
         if (filled, drained) != before || help() {
-            backoff = crew::Backoff::default();
+            backoff = crew::Backoff::alert();
         } else {
             backoff.wait();
         }
