@@ -48,8 +48,11 @@ pub(super) unsafe fn copy(ends: [Spot<'_>; 2], window: &Window<'_>, tuning: &Tun
 
 /// The window is a whole layout.
 unsafe fn copy_mapped(ends: [Spot<'_>; 2], window: &Window<'_>, tuning: &Tuning) -> Result<()> {
-    let span = |role| {
-        window.dense(role).map_or_else(|| window.layout.span(role), |at| at..at + window.len())
+    let span = |role: Role| match window.dense(role) {
+        // The caller's RAM is not mapped, and may have negative strides, which give it no span.
+        _ if !ends[role as usize].maps_freely() => 0..0,
+        Some(at) => at..at + window.len(),
+        None => window.layout.span(role),
     };
     let writes =
         if window.dense(Role::Dst).is_some() { MapMode::Overwrite } else { MapMode::Modify };
