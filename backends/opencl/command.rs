@@ -187,10 +187,14 @@ impl OpenCl {
             (Kind::SvmCoarse | Kind::SvmFine, _) if self.migrates_svm => {
                 cl!(clEnqueueSVMMigrateMem(queue, 1, &pointer, &len, flags, 0, NO_WAITS, event))
             }
-            // SAFETY: the caller vouches for the place.
-            (Kind::UsmShared, Some(migrate)) => check("clEnqueueMigrateMemINTEL", unsafe {
-                migrate(queue, pointer, len, flags, 0, NO_WAITS, event)
-            }),
+            (Kind::UsmShared, Some(migrate)) => {
+                // SAFETY: the caller vouches for the place.
+                match unsafe { migrate(queue, pointer, len, flags, 0, NO_WAITS, event) } {
+                    // No flag means the device, yet the specification has drivers refuse it.
+                    cl3::error_codes::CL_INVALID_VALUE if flags == 0 => Ok(()),
+                    status => check("clEnqueueMigrateMemINTEL", status),
+                }
+            }
             _ => Ok(()),
         }
     }
