@@ -1,0 +1,117 @@
+//! Working beside [`cudarc`], in each device's primary context.
+//!
+//! | to | use |
+//! |---|---|
+//! | speed up the transfers of a `CudaSlice` | [`FastWrite`], [`FastRead`] |
+//! | give a handle to a kernel or to cuBLAS | [`Buffer::on_stream`], [`Buffer::on_stream_mut`] |
+//! | take over a `CudaSlice` | [`Buffer::from_cudarc`] |
+//! | queue work on a `CudaStream` | [`Queue::from_cudarc`] |
+//! | exchange events | [`Event::from_cudarc`], [`Event::to_cudarc`] |
+//!
+//! Objects of any other context are `InvalidArgument`. Unlike cudarc's own calls, these leave the
+//! thread's current context as it was.
+//!
+//! [`Buffer::on_stream`]: crate::Buffer::on_stream
+//! [`Buffer::on_stream_mut`]: crate::Buffer::on_stream_mut
+//! [`Buffer::from_cudarc`]: crate::Buffer::from_cudarc
+//! [`Queue::from_cudarc`]: crate::Queue::from_cudarc
+//! [`Event::from_cudarc`]: crate::Event::from_cudarc
+//! [`Event::to_cudarc`]: crate::Event::to_cudarc
+
+mod guard;
+pub(super) mod order;
+mod slice;
+mod stream;
+
+use std::sync::Arc;
+
+pub use cudarc;
+use cudarc::driver::{CudaContext, DriverError};
+pub use guard::{OnStream, OnStreamMut};
+pub use slice::{FastRead, FastWrite};
+
+use crate::{
+    Domain, Error, Result,
+    backends::cuda::{Context, Entered, library},
+    device::{DeviceRef, Link, discover},
+    kind::Api,
+};
+
+impl Domain {
+    /// The `cuda` domain of the device whose primary context this is.
+    pub fn from_cudarc(context: &CudaContext) -> Result<Domain> {
+        domain_of("from_cudarc", context)
+    }
+}
+
+/// The `cuda` domain of a device.
+pub(super) fn numbered(ordinal: usize) -> Result<Domain> {
+    match discover::listing(Api::Cuda).devices.get(ordinal) {
+        Some(Ok(device)) => Ok(Domain { device: DeviceRef::Discovered(device), slot: 0 }),
+        // This fails too, and knows why.
+        _ => Domain::open(&format!("cuda:{ordinal}")),
+    }
+}
+
+fn domain_of(operation: &'static str, context: &CudaContext) -> Result<Domain> {
+    let domain = numbered(context.ordinal())?;
+    check_context(&domain, context).map_err(|error| domain.blame(operation, error))?;
+    Ok(domain)
+}
+
+fn check_context(domain: &Domain, theirs: &CudaContext) -> Result<()> {
+    let link = &domain.device().link;
+    if link.info().api != Api::Cuda {
+        return Err(Error::invalid("a CUDA stream takes only CUDA memory; see `to_domain`"));
+    }
+    if context_of(link)?.0 != theirs.cu_ctx() as usize {
+        return Err(Error::invalid(format!(
+            "cudarc's context, on device {}, is not the primary context of {}",
+            theirs.ordinal(),
+            link.name
+        )));
+    }
+    Ok(())
+}
+
+/// For a CUDA device.
+pub(super) fn context_of(link: &Link) -> Result<Context> {
+    link.check().and_then(|()| link.driver().open()).map(|raw| Context(raw.context))
+}
+
+/// Goes round every call to cudarc's safe layer, which would leave its context current.
+pub(super) fn enter(link: &Link) -> Result<Entered> {
+    context_of(link)?.enter()
+}
+
+fn translate<T>(call: &'static str, result: Result<T, DriverError>) -> Result<T> {
+    result.map_err(|error| {
+        let ours = library::check(call, error.0 as i32).err();
+        ours.unwrap_or_else(|| Error::invalid("cudarc reported an error that has no code"))
+    })
+}
+
+/// One of cudarc's objects, whose destructor needs its context and would leave it current.
+struct Kept<T> {
+    object: Option<T>,
+    link: Arc<Link>,
+}
+
+impl<T> Kept<T> {
+    fn new(object: T, domain: &Domain) -> Self {
+        Self { object: Some(object), link: domain.device().link.clone() }
+    }
+
+    fn link(&self) -> &Link {
+        &self.link
+    }
+}
+
+impl<T> Drop for Kept<T> {
+    fn drop(&mut self) {
+        match enter(&self.link) {
+            Ok(_entered) => self.object = None,
+            Err(_) => std::mem::forget(self.object.take()),
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Keeping the caller's streams and our work in order, on the device wherever that can be.
+
+use std::{
+    ops::Range,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use crate::{
+    Domain, Event, Result,
+    device::Link,
+    driver::{Command, RawStream},
+    gate::{Access, Allocation, Claim, Claims, Dependencies},
+    handle::Piece,
+    process::PerProcess,
+    queue::Timeline,
+    sync::Mutex,
+    transfer::{Held, Recorder},
+    work::{Label, Placement, Work},
+};
+
+pub(crate) const LEGACY_STREAM: RawStream = RawStream(0);
+
+type Calls = Box<dyn Fn(RawStream) -> Result<()> + Send>;
+
+/// A point on a stream, which stands for the foreign work on either side of it.
+#[derive(Default)]
+pub(crate) struct Point {
+    memory: Option<(Arc<Allocation>, Range<usize>)>,
+    writable: bool,
+    calls: Option<Calls>,
+    accepted: Arc<AtomicBool>,
+}
+
+impl Point {
+    /// Follows our earlier work on the piece, and holds our later work back.
+    pub(crate) fn on(piece: &Piece, writable: bool) -> Self {
+        let range = piece.offset..piece.offset + piece.len;
+        let memory = (!range.is_empty()).then(|| (piece.allocation.clone(), range));
+        Self { memory, writable, ..Self::default() }
+    }
+
+    /// Makes driver calls, with the context current. If this is given to [`Point::place`], they
+    /// are made before that returns, or never.
+    pub(super) fn calling(calls: impl Fn(RawStream) -> Result<()> + Send + 'static) -> Self {
+        Self { calls: Some(Box::new(calls)), ..Self::default() }
+    }
+
+    /// Returns when the point is on the stream. That is at once, unless it has to follow work that
+    /// the driver cannot wait for, or the stream is very far behind.
+    pub(crate) fn place(self, timeline: &Arc<Timeline>) -> Result<Event> {
+        let accepted = self.accepted.clone();
+        let event = timeline.submit(self, Dependencies::new())?;
+        event.mark.wait_until_submitted()?;
+        if !accepted.load(Ordering::Acquire) {
+            event.wait()?;
+        }
+        Ok(event)
+    }
+}
+
+impl Work for Point {
+    fn label(&self) -> Option<Label<'_>> {
+        None
+    }
+
+    fn claims(&self) -> Claims<'_> {
+        let Some((allocation, range)) = &self.memory else { return Claims::new() };
+        // As for a map: a refusal spoils nothing, since nothing was written.
+        let accesses =
+            [Access::Read, Access::Hint].into_iter().take(1 + usize::from(self.writable));
+        accesses.map(|access| Claim { allocation, range: range.clone(), access }).collect()
+    }
+
+    fn placement(&self, _: &Link) -> Placement {
+        Placement::Stream { brief: false }
+    }
+
+    unsafe fn submit(&self, recorder: &mut Recorder<'_>) -> Result<()> {
+        if let Some(calls) = &self.calls {
+            // SAFETY: the calls touch no memory.
+            unsafe { recorder.push(Command::Custom(calls)) }?;
+        }
+        self.accepted.store(true, Ordering::Release);
+        Ok(())
+    }
+
+    unsafe fn run(&self) -> Result<()> {
+        Err(crate::Error::unsupported("a point needs a stream"))
+    }
+}
+
+/// The one timeline for points on a foreign stream, so that the gate keeps only the latest of them.
+///
+/// `stream` must be of the domain's context, and what `owner` returns must keep it alive.
+pub(crate) unsafe fn timeline_of(
+    domain: &Domain,
+    stream: RawStream,
+    owner: impl FnOnce() -> Held,
+) -> Arc<Timeline> {
+    /// A live timeline keeps its link and its stream, so no others can have their addresses.
+    type Known = Vec<((usize, RawStream), Weak<Timeline>)>;
+    static KNOWN: PerProcess<Mutex<Known>> = PerProcess::new();
+
+    let link = &domain.device().link;
+    let key = (Arc::as_ptr(link) as usize, stream);
+    let mut known = KNOWN.get_or_init(Mutex::default).lock();
+    known.retain(|(_, timeline)| timeline.strong_count() > 0);
+    let same = known.iter().find(|(other, _)| *other == key);
+    if let Some(timeline) = same.and_then(|(_, timeline)| timeline.upgrade()) {
+        return timeline;
+    }
+    let others: Vec<_> = known.iter().filter_map(|(_, timeline)| timeline.upgrade()).collect();
+    // SAFETY: the caller's conditions.
+    let timeline = unsafe { Timeline::adopt(link, stream, owner()) };
+    known.push((key, Arc::downgrade(&timeline)));
+    drop(known);
+    // The gate lets go of a stream only once it is seen to have ended, and nobody else looks.
+    others.iter().for_each(|other| _ = other.latest().poll());
+    timeline
+}

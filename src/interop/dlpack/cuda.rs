@@ -1,0 +1,114 @@
+//! The CUDA kinds in DLPack's terms, and their order with the other side's work.
+
+use std::{any::Any, ops::Range, sync::Arc};
+
+use cudarc::driver::sys::CUpointer_attribute as Attribute;
+use dlpark::ffi::{DLDevice, DLDeviceType};
+
+use super::Exported;
+use crate::{
+    Domain, Error, Kind, MemoryHandle, Result,
+    backends::cuda::library::cu,
+    gate::{Access, Allocation, Claim, Claims},
+    interop::{
+        adopt,
+        cuda::{
+            context_of, enter, numbered,
+            order::{LEGACY_STREAM, Point, timeline_of},
+        },
+    },
+    kind::Api,
+    work::{Label, Work},
+};
+
+pub(super) fn device_of(domain: &Domain) -> Result<Option<DLDevice>> {
+    // The specification gives pinned and managed memory the number 0.
+    let unnumbered = |device_type| Some(DLDevice { device_type, device_id: 0 });
+    Ok(match domain.kind() {
+        Kind::Cuda => {
+            let link = &domain.device().link;
+            let number = link.check().and_then(|()| link.driver().open())?.device;
+            i32::try_from(number).ok().map(DLDevice::cuda)
+        }
+        Kind::CudaPinned => unnumbered(DLDeviceType::CUDAHOST),
+        Kind::CudaManaged => unnumbered(DLDeviceType::CUDAMANAGED),
+        _ => None,
+    })
+}
+
+/// The conditions of [`adopt`] apply, once the legacy stream has caught up.
+pub(super) unsafe fn import(
+    device: DLDevice,
+    (address, len): (usize, usize),
+    owner: Box<dyn Any + Send + Sync>,
+) -> Result<MemoryHandle> {
+    let number = usize::try_from(device.device_id);
+    let plain = numbered(number.map_err(|_| Error::invalid("the device's number is negative"))?)?;
+    let domain = match device.device_type {
+        DLDeviceType::CUDAHOST => plain.pinned(),
+        DLDeviceType::CUDAMANAGED => plain.with_kind(Kind::CudaManaged)?,
+        _ => plain,
+    };
+    if len > 0 {
+        check_reach(&domain, address)?;
+    }
+    // SAFETY: the caller's conditions, and the legacy stream lives as long as its context.
+    let (handle, timeline) = unsafe {
+        (adopt(&domain, address, len, owner), timeline_of(&domain, LEGACY_STREAM, || Arc::new(())))
+    };
+    Point::on(handle.piece(), true).place(&timeline)?;
+    Ok(handle)
+}
+
+/// Refuses an address that the primary context would fault on.
+fn check_reach(domain: &Domain, address: usize) -> Result<()> {
+    let link = &domain.device().link;
+    let (_entered, ours) = (enter(link)?, context_of(link)?.0);
+    let ask = |attribute: Attribute| {
+        let mut value = 0usize;
+        // SAFETY: both attributes are pointers, and the driver checks the address.
+        unsafe { cu!(cuPointerGetAttribute((&raw mut value).cast(), attribute, address as u64)) }
+            .map_or(0, |()| value)
+    };
+    // Memory from a stream's pool, or mapped by hand, has no context.
+    let foreign = domain.kind() == Kind::Cuda
+        && ![0, ours].contains(&ask(Attribute::CU_POINTER_ATTRIBUTE_CONTEXT));
+    if foreign || ask(Attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER) != address {
+        return Err(Error::invalid(format!("{address:#x} is no address in {domain}")));
+    }
+    Ok(())
+}
+
+/// Consumers call the deleter with their kernels still running, on streams that we cannot know.
+impl Drop for Exported {
+    fn drop(&mut self) {
+        let (piece, domain) = (self.0.piece(), self.0.domain());
+        if piece.len > 0 && domain.kind().api() == Api::Cuda {
+            let wait =
+                WholeDevice(piece.allocation.clone(), piece.offset..piece.offset + piece.len);
+            // This fails only where the device can be used no more.
+            _ = domain.queue().and_then(|queue| queue.submit(wait));
+        }
+    }
+}
+
+/// Keeps memory from being recycled until all that its device is doing has ended.
+struct WholeDevice(Arc<Allocation>, Range<usize>);
+
+impl Work for WholeDevice {
+    fn label(&self) -> Option<Label<'_>> {
+        None
+    }
+
+    fn claims(&self) -> Claims<'_> {
+        let claim = Claim { allocation: &self.0, range: self.1.clone(), access: Access::Hint };
+        Claims::from_iter([claim])
+    }
+
+    unsafe fn run(&self) -> Result<()> {
+        let link = &self.0.domain.device().link;
+        let _entered = enter(link)?;
+        // SAFETY: the context is current.
+        link.watch(unsafe { cu!(cuCtxSynchronize()) })
+    }
+}
