@@ -26,9 +26,11 @@ pub struct Times {
 pub struct Profile {
     /// The operation, such as `write`.
     pub operation: &'static str,
-    /// The domain of the handle that it was called on.
+    /// The name of the kernel, for a `launch`.
+    pub kernel: Option<String>,
+    /// The domain of the kernel, or of the handle that it was called on.
     pub domain: Domain,
-    /// The bytes that it moved or filled.
+    /// The bytes that it moved or filled, or those of a kernel's memory arguments.
     pub bytes: usize,
     /// How they travelled.
     pub route: Route,
@@ -36,6 +38,9 @@ pub struct Profile {
     pub times: Times,
     /// Whether it ended in an error.
     pub failed: bool,
+    /// Open from the call until the report is published. Observers get a report without it.
+    #[cfg(feature = "tracing")]
+    pub(crate) span: Option<tracing::Span>,
 }
 
 type Callback = Arc<dyn Fn(&Profile) + Send + Sync>;
@@ -51,6 +56,15 @@ pub struct Observer(Callback);
 /// It runs on the thread that saw the end, before any wait for that operation returns, so it must
 /// not use a queue or an event. A queue made while an observer is installed takes its times from
 /// the device; an older one gives the times at which the host submitted the work and saw it end.
+///
+/// ```
+/// let (sender, reports) = std::sync::mpsc::channel();
+/// let observer = memdom::observe(move |report| _ = sender.send(report.clone()));
+/// memdom::Domain::preferred()?.create(64)?.write(0, b"data")?;
+/// drop(observer);
+/// assert!(reports.iter().any(|report| (report.operation, report.bytes) == ("write", 4)));
+/// # Ok::<(), memdom::Error>(())
+/// ```
 pub fn observe(observer: impl Fn(&Profile) + Send + Sync + 'static) -> Observer {
     let callback: Callback = Arc::new(observer);
     let mut observers = OBSERVERS.lock();
@@ -93,7 +107,21 @@ pub(crate) fn is_observed() -> bool {
 pub(crate) fn draft(work: &(impl Work + ?Sized)) -> Option<Profile> {
     let (label, now) = (work.label()?, Instant::now());
     Some(Profile {
+        #[cfg(feature = "tracing")]
+        span: Some(tracing::debug_span!(
+            target: "memdom",
+            "memdom",
+            operation = label.operation,
+            kernel = work.kernel(),
+            domain = label.domain.name(),
+            bytes = label.bytes,
+            route = %work.route(),
+            waited_ns = tracing::field::Empty,
+            ran_ns = tracing::field::Empty,
+            failed = tracing::field::Empty,
+        )),
         operation: label.operation,
+        kernel: work.kernel().map(str::to_owned),
         domain: label.domain.clone(),
         bytes: label.bytes,
         route: work.route(),
@@ -103,9 +131,24 @@ pub(crate) fn draft(work: &(impl Work + ?Sized)) -> Option<Profile> {
 }
 
 pub(crate) fn publish(profile: &Profile) {
+    #[cfg(feature = "tracing")]
+    let profile = &finish_span(profile);
     let observers = OBSERVERS.lock().clone();
     for observer in observers {
         // A panic here must not leave the operation's waiters hanging.
         _ = catch_unwind(AssertUnwindSafe(|| observer(profile)));
     }
+}
+
+/// Records the outcome, and gives a report that an observer can keep without keeping the span open.
+#[cfg(feature = "tracing")]
+fn finish_span(profile: &Profile) -> Profile {
+    let Times { queued, start, end } = profile.times;
+    let nanos = |length: std::time::Duration| u64::try_from(length.as_nanos()).unwrap_or(u64::MAX);
+    if let Some(span) = &profile.span {
+        span.record("waited_ns", nanos(start - queued))
+            .record("ran_ns", nanos(end - start))
+            .record("failed", profile.failed);
+    }
+    Profile { span: None, ..profile.clone() }
 }

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::{Image, Sampler};
 use crate::{
-    Result,
+    Error, Result,
     driver::{Place, RawStream},
     process::Generation,
 };
@@ -197,5 +197,15 @@ impl<T: ?Sized> Drop for Unforked<T> {
             // SAFETY: the box is not used again.
             unsafe { ManuallyDrop::drop(&mut self.0) };
         }
+    }
+}
+
+/// A driver's refusal to build, with its compiler's log. Other failures stay as they are.
+pub(crate) fn refusal(error: Error, log: &str) -> Error {
+    match error {
+        Error::Driver { site, cause } => {
+            Error::Build { site, log: format!("{}\n{cause}", log.trim()).trim().to_owned() }
+        }
+        other => other,
     }
 }

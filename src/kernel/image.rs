@@ -1,5 +1,8 @@
 //! OpenCL's images and samplers, as descriptions.
 
+use super::program::compiler;
+use crate::{Kind, MemoryHandle};
+
 /// The channels of a pixel, in the order in which they lie in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -59,6 +62,16 @@ impl Image {
     /// An `image3d_t` of this width, height and depth.
     pub fn new_3d(extent: [usize; 3], channels: Channels, of: ChannelType) -> Self {
         Self { extent, is_3d: true, channels, channel_type: of }
+    }
+
+    /// Whether a kernel sees all of `handle` as this image without a copy. That takes a 2D image in
+    /// an `opencl` domain, a device with `cl_khr_image2d_from_buffer`, and a width that is a
+    /// multiple of its pitch alignment.
+    pub fn is_in_place(&self, handle: &MemoryHandle) -> bool {
+        handle.domain().kind() == Kind::OpenCl
+            && !handle.is_empty()
+            && compiler(&handle.domain().device().link)
+                .is_ok_and(|compiler| compiler.shows_in_place(self, handle.piece().place(0)))
     }
 
     pub(crate) fn pixel_size(&self) -> usize {

@@ -1,9 +1,30 @@
-//! Users' kernels.
-#![allow(dead_code, reason = "the backends do not use the vocabulary yet")]
+//! Users' kernels: building them, binding their arguments, and launching them.
 
+mod argument;
+#[cfg_attr(
+    not(all(feature = "opencl", feature = "cuda")),
+    allow(dead_code, reason = "each backend speaks a part of the vocabulary")
+)]
 pub(crate) mod backend;
+mod binary;
 mod cache;
+mod check;
+mod function;
+mod grid;
+mod host;
 mod image;
+mod launch;
+mod passes;
+mod program;
+mod source;
+mod stand_in;
 
+pub use argument::{Arg, Readable, Writable};
 pub(crate) use cache::BuildCache;
+pub use function::{Choice, Kernel};
+pub use grid::Grid;
+pub use host::HostCall;
 pub use image::{Addressing, ChannelType, Channels, Image, Sampler};
+pub use passes::Passes;
+pub use program::Program;
+pub use source::Source;

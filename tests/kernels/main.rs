@@ -1,3 +1,23 @@
-//! Entry point.
+//! Kernels, on every driver that is here.
 
-fn main() {}
+mod arguments;
+mod images;
+mod ordering;
+mod profiles;
+mod programs;
+mod results;
+mod sources;
+#[path = "../support/mod.rs"]
+mod support;
+
+fn main() -> std::process::ExitCode {
+    let modules = [
+        results::cases,
+        arguments::cases,
+        ordering::cases,
+        images::cases,
+        programs::cases,
+        profiles::cases,
+    ];
+    support::run(modules.into_iter().flat_map(|cases| cases()).flatten().collect())
+}

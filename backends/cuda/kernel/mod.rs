@@ -1,0 +1,249 @@
+//! Users' kernels: loading modules, and launching their functions.
+
+mod nvrtc;
+mod ptx;
+
+use std::{
+    any::Any,
+    ffi::{CStr, c_void},
+    ptr,
+};
+
+use cudarc::driver::sys::{
+    self, CUdevice_attribute as OfDevice, CUfunction_attribute as OfFunction,
+    CUjit_option as JitOption,
+};
+use smallvec::SmallVec;
+
+use super::{Context, Cuda, library::cu};
+use crate::{
+    Result,
+    driver::RawStream,
+    kernel::backend::{self, Binding, Build, Call, Code, Compiler, Language, Limits},
+    kernel::backend::{Temporaries, Unforked, Usage},
+};
+
+struct Module {
+    context: Context,
+    device: sys::CUdevice,
+    raw: usize,
+    image: Image,
+}
+
+/// What a module was loaded from.
+enum Image {
+    Ptx(std::ffi::CString),
+    Cubin(Vec<u8>),
+}
+
+struct Function {
+    raw: usize,
+    /// Dynamic shared memory past the first of these must be asked for, up to the second.
+    shared_memory: (usize, usize),
+}
+
+fn attribute(device: sys::CUdevice, name: OfDevice) -> Result<usize> {
+    let mut value = 0;
+    // SAFETY: the device came from the driver, and the call writes only the value.
+    unsafe { cu!(cuDeviceGetAttribute(&raw mut value, name, device)) }?;
+    Ok(value.unsigned_abs() as usize)
+}
+
+/// Runs `jit` with the options that collect the driver's compiler's log, which a refusal carries.
+fn logged<T>(jit: impl FnOnce(u32, *mut JitOption, *mut *mut c_void) -> Result<T>) -> Result<T> {
+    let mut log = vec![0u8; 64 << 10];
+    let mut options =
+        [JitOption::CU_JIT_ERROR_LOG_BUFFER, JitOption::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+    let mut values = [log.as_mut_ptr().cast(), ptr::without_provenance_mut(log.len() - 1)];
+    jit(2, options.as_mut_ptr(), values.as_mut_ptr()).map_err(|error| {
+        backend::refusal(
+            error,
+            &CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy(),
+        )
+    })
+}
+
+impl Cuda {
+    /// A cubin must be one that NVRTC or the driver made.
+    unsafe fn load_module(&self, image: Image) -> Result<Box<dyn backend::Module>> {
+        let (context, mut raw) = (self.context()?, ptr::null_mut());
+        let _entered = context.enter()?;
+        let start = match &image {
+            Image::Ptx(text) => text.as_ptr().cast(),
+            Image::Cubin(bytes) => bytes.as_ptr().cast(),
+        };
+        // SAFETY: the image is a whole cubin or ends in a NUL, and the options are in pairs.
+        logged(|count, options, values| unsafe {
+            cu!(cuModuleLoadDataEx(&raw mut raw, start, count, options, values))
+        })?;
+        Ok(Box::new(Module { context, device: self.device, raw: raw as usize, image }))
+    }
+}
+
+impl Compiler for Cuda {
+    fn compile(&self, code: &Code) -> Result<Build> {
+        let nvrtc::Output { ptx, cubin, log } = if code.language == Language::Cuda {
+            let major =
+                attribute(self.device, OfDevice::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+            let minor =
+                attribute(self.device, OfDevice::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+            nvrtc::compile(code, 10 * major + minor)?
+        } else {
+            nvrtc::Output { ptx: code.text.clone(), cubin: Vec::new(), log: String::new() }
+        };
+        let signatures = ptx::signatures(&ptx.to_string_lossy());
+        // A cubin also loads on a driver that is too old for this NVRTC's PTX.
+        let image = if cubin.is_empty() { Image::Ptx(ptx) } else { Image::Cubin(cubin) };
+        // SAFETY: the cubin is NVRTC's.
+        let module = Unforked::new(unsafe { self.load_module(image) }?);
+        Ok(Build { module, signatures, log })
+    }
+
+    unsafe fn load(&self, binary: &[u8]) -> Result<Box<dyn backend::Module>> {
+        // SAFETY: the caller's condition.
+        unsafe { self.load_module(Image::Cubin(binary.to_vec())) }
+    }
+}
+
+/// The context must be current.
+unsafe fn assemble(ptx: &CStr) -> Result<Vec<u8>> {
+    // SAFETY: the text ends in a NUL, and the options outlive the linker, which owns the cubin
+    // until it is destroyed.
+    logged(|count, options, values| unsafe {
+        let (mut linker, mut cubin, mut len) = (ptr::null_mut(), ptr::null_mut(), 0);
+        cu!(cuLinkCreate_v2(count, options, values, &raw mut linker))?;
+        let linked = cu!(cuLinkAddData_v2(
+            linker,
+            sys::CUjitInputType::CU_JIT_INPUT_PTX,
+            ptx.as_ptr().cast_mut().cast(),
+            ptx.count_bytes() + 1,
+            c"source.ptx".as_ptr(),
+            0,
+            ptr::null_mut(),
+            ptr::null_mut(),
+        ))
+        .and_then(|()| cu!(cuLinkComplete(linker, &raw mut cubin, &raw mut len)))
+        .map(|()| std::slice::from_raw_parts(cubin.cast::<u8>(), len).to_vec());
+        sys::cuLinkDestroy(linker);
+        linked
+    })
+}
+
+impl backend::Module for Module {
+    fn binary(&self) -> Result<Vec<u8>> {
+        let _entered = self.context.enter()?;
+        match &self.image {
+            Image::Cubin(bytes) => Ok(bytes.clone()),
+            // SAFETY: the context is current.
+            Image::Ptx(text) => unsafe { assemble(text) },
+        }
+    }
+
+    fn function(&self, name: &CStr) -> Result<(Box<dyn backend::Function>, Limits)> {
+        use {OfDevice::*, OfFunction::*};
+        let (_entered, mut raw) = (self.context.enter()?, ptr::null_mut());
+        // SAFETY: the module is loaded, and the call writes only the function.
+        unsafe { cu!(cuModuleGetFunction(&raw mut raw, self.raw as _, name.as_ptr())) }?;
+        let of_device = |name| attribute(self.device, name);
+        let of_function = |name| {
+            let mut value = 0;
+            // SAFETY: as above.
+            unsafe { cu!(cuFuncGetAttribute(&raw mut value, name, raw)) }
+                .map(|()| value.unsigned_abs() as usize)
+        };
+        let sides = |[x, y, z]: [OfDevice; 3]| -> Result<_> {
+            Ok([of_device(x)?, of_device(y)?, of_device(z)?])
+        };
+
+        let fixed = of_function(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?;
+        let usual = of_device(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK)?;
+        let most = of_device(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?.max(usual);
+        let shared_memory = (usual.saturating_sub(fixed), most.saturating_sub(fixed));
+        let limits = Limits {
+            largest_group: of_function(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
+            longest_sides: sides([
+                CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X,
+                CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y,
+                CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Z,
+            ])?,
+            most_groups: sides([
+                CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X,
+                CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y,
+                CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z,
+            ])?,
+            preferred_multiple: of_device(CU_DEVICE_ATTRIBUTE_WARP_SIZE)?,
+            local_memory: fixed,
+            private_memory: of_function(CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)?,
+            spare_local_memory: shared_memory.1,
+            needs_group: true,
+            local_takes_slot: false,
+        };
+        Ok((Box::new(Function { raw: raw as usize, shared_memory }), limits))
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        if let Ok(_entered) = self.context.enter() {
+            // SAFETY: the module is ours. Launches do not hold it, so the wait lets them end first.
+            unsafe {
+                sys::cuCtxSynchronize();
+                sys::cuModuleUnload(self.raw as sys::CUmodule);
+            }
+        }
+    }
+}
+
+impl backend::Function for Function {
+    #[expect(clippy::cast_possible_truncation, reason = "sizes are within the driver's int limits")]
+    unsafe fn launch(
+        &self,
+        _: &dyn Any,
+        stream: RawStream,
+        Call { bindings, shape, pass }: Call<'_>,
+        _: &mut Temporaries,
+    ) -> Result<()> {
+        let address = |binding: &Binding| match binding {
+            Binding::Memory { place, len: 1.., .. } => place.address() as sys::CUdeviceptr,
+            _ => 0,
+        };
+        let addresses: SmallVec<[_; 16]> = bindings.iter().map(address).collect();
+        let (mut parameters, mut shared) = (SmallVec::<[*const c_void; 16]>::new(), 0);
+        for (binding, address) in bindings.iter().zip(&addresses) {
+            match binding {
+                Binding::Memory { usage: Usage::Pointer, .. } => {
+                    parameters.push(ptr::from_ref(address).cast());
+                }
+                Binding::Value(bytes, _) => parameters.push(bytes.as_ptr().cast()),
+                Binding::Pass => parameters.push((&raw const pass).cast()),
+                Binding::Local(bytes) => shared += bytes,
+                Binding::Memory { .. } | Binding::Sampler(_) => {}
+            }
+        }
+        let (function, group) = (self.raw as sys::CUfunction, shape.group.unwrap_or([1; 3]));
+        let groups = |axis: usize| (shape.items[axis] / group[axis]) as u32;
+        // SAFETY: the context is current, the parameters match the function's in number and size,
+        // and the driver copies them before it returns.
+        unsafe {
+            if shared > self.shared_memory.0 {
+                // Always the most, so that threads do not undo one another's setting.
+                let limit = OfFunction::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+                let most = (self.shared_memory.1 as u32).cast_signed();
+                cu!(cuFuncSetAttribute(function, limit, most))?;
+            }
+            cu!(cuLaunchKernel(
+                function,
+                groups(0),
+                groups(1),
+                groups(2),
+                group[0] as u32,
+                group[1] as u32,
+                group[2] as u32,
+                shared as u32,
+                stream.0 as sys::CUstream,
+                parameters.as_mut_ptr().cast(),
+                ptr::null_mut(),
+            ))
+        }
+    }
+}

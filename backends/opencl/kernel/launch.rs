@@ -1,0 +1,212 @@
+//! Setting a kernel's arguments, and enqueueing it.
+
+use std::{
+    any::Any,
+    ffi::{CStr, CString},
+    ptr,
+    sync::Arc,
+};
+
+use bytemuck::bytes_of;
+use cl3::ext::*;
+
+use super::{Answer, Owned, Program, image, owned};
+use crate::{
+    Error, Kind, Result,
+    backends::opencl::{Context, OpenCl, library::cl},
+    driver::{Place, RawStream},
+    kernel::backend::{self, Binding, Call, Parameter, Temporaries, Usage},
+    sync::Mutex,
+};
+
+pub(super) struct Function {
+    /// Locked from setting the arguments until the launch, since a kernel object holds them.
+    kernel: Mutex<Owned>,
+    name: CString,
+    /// Where a sub-buffer may start, in bytes.
+    alignment: usize,
+    program: Arc<Program>,
+}
+
+pub(super) fn sub_buffer_alignment(context: &Context) -> Result<usize> {
+    Ok((context.ask(CL_DEVICE_MEM_BASE_ADDR_ALIGN).number::<u32>()? as usize / 8).max(1))
+}
+
+pub(super) fn ask_buffer(place: Place, name: cl_mem_info) -> Answer {
+    Answer("clGetMemObjectInfo", cl3::memory::get_mem_object_data(place.base as cl_mem, name))
+}
+
+pub(super) fn sub_buffer(place: Place, len: usize) -> Result<Owned> {
+    // An adopted buffer may be a sub-buffer itself, and they do not nest.
+    let (parent, origin) = match ask_buffer(place, CL_MEM_ASSOCIATED_MEMOBJECT).number::<usize>()? {
+        0 => (place.base, place.offset),
+        parent => (parent, place.offset + ask_buffer(place, CL_MEM_OFFSET).number::<usize>()?),
+    };
+    let region = cl_buffer_region { origin, size: len };
+    let region = (&raw const region).cast();
+    owned!(
+        clCreateSubBuffer(parent as cl_mem, 0, CL_BUFFER_CREATE_TYPE_REGION, region),
+        clReleaseMemObject
+    )
+}
+
+/// Gives the object, which now lives until the launch has ended.
+pub(super) fn keep(temporaries: &mut Temporaries, object: Owned) -> usize {
+    let raw = object.0;
+    temporaries.push(Box::new(object));
+    raw
+}
+
+fn set(kernel: cl_kernel, slot: cl_uint, bytes: &[u8]) -> Result<()> {
+    cl!(clSetKernelArg(kernel, slot, bytes.len(), bytes.as_ptr().cast()))
+}
+
+fn indirect(bindings: &[Binding]) -> impl Iterator<Item = Place> {
+    bindings.iter().filter_map(|binding| match *binding {
+        Binding::Memory { usage: Usage::Indirect, place, len: 1.., .. } => Some(place),
+        _ => None,
+    })
+}
+
+fn declare_indirect(kernel: cl_kernel, bindings: &[Binding]) -> Result<()> {
+    for (name, svm) in
+        [(CL_KERNEL_EXEC_INFO_SVM_PTRS, true), (CL_KERNEL_EXEC_INFO_USM_PTRS_INTEL, false)]
+    {
+        let places = indirect(bindings)
+            .filter(|place| matches!(place.kind, Kind::SvmCoarse | Kind::SvmFine) == svm);
+        let pointers: Vec<_> = places.map(|place| place.base).collect();
+        if !pointers.is_empty() {
+            let size = size_of_val(&pointers[..]);
+            cl!(clSetKernelExecInfo(kernel, name, size, pointers.as_ptr().cast()))?;
+        }
+    }
+    // By the specification the list is enough, but Intel's CPU driver wants each kind allowed too.
+    for (name, kind) in [
+        (CL_KERNEL_EXEC_INFO_INDIRECT_HOST_ACCESS_INTEL, Kind::UsmHost),
+        (CL_KERNEL_EXEC_INFO_INDIRECT_DEVICE_ACCESS_INTEL, Kind::UsmDevice),
+        (CL_KERNEL_EXEC_INFO_INDIRECT_SHARED_ACCESS_INTEL, Kind::UsmShared),
+    ] {
+        if indirect(bindings).any(|place| place.kind == kind) {
+            let allowed = bytes_of(&CL_TRUE);
+            cl!(clSetKernelExecInfo(kernel, name, allowed.len(), allowed.as_ptr().cast()))?;
+        }
+    }
+    Ok(())
+}
+
+/// A buffer and its own sub-buffer must not be used together, so one such need is every range's.
+fn needs_sub_buffer(buffer: Place, bindings: &[Binding]) -> bool {
+    bindings.iter().any(|binding| {
+        matches!(binding, Binding::Memory { place, .. } if place.base == buffer.base && place.offset > 0)
+    })
+}
+
+impl Function {
+    pub(super) fn new(program: &Arc<Program>, name: &CStr, kernel: Owned) -> Result<Self> {
+        Ok(Self {
+            kernel: Mutex::new(kernel),
+            name: name.to_owned(),
+            alignment: sub_buffer_alignment(&program.context)?,
+            program: program.clone(),
+        })
+    }
+
+    /// Only the driver knows the size of a struct, and it tells by refusing any other.
+    fn try_value(&self, slot: usize, parameter: &Parameter, bytes: &[u8]) -> Result<()> {
+        let slot = cl_uint::try_from(slot).unwrap_or(cl_uint::MAX);
+        set(self.kernel.lock().raw(), slot, bytes).map_err(|error| {
+            let (len, declaration, cause) = (bytes.len(), &parameter.declaration, error.reason());
+            Error::invalid(format!("{len} bytes do not fit `{declaration}`: {cause}"))
+        })
+    }
+}
+
+impl backend::Function for Function {
+    fn check(&self, slot: usize, parameter: &Parameter, binding: &Binding) -> Result<()> {
+        match *binding {
+            Binding::Memory { usage: Usage::Image(ref image), written, .. } => {
+                image::check(&self.program.context, image, written)
+            }
+            Binding::Memory { place, len: 1.., .. }
+                if place.kind == Kind::OpenCl && !place.offset.is_multiple_of(self.alignment) =>
+            {
+                Err(Error::invalid(format!(
+                    "the range starts at byte {} of its cl_mem, and this device needs a multiple \
+                     of {}; pass the offset as a value, or use SVM or USM",
+                    place.offset, self.alignment
+                )))
+            }
+            Binding::Value(ref bytes, _) if parameter.size == 0 => {
+                self.try_value(slot, parameter, bytes)
+            }
+            Binding::Pass if parameter.size == 0 => {
+                self.try_value(slot, parameter, bytes_of(&0u32))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    unsafe fn launch(
+        &self,
+        backend: &dyn Any,
+        stream: RawStream,
+        Call { bindings, shape, pass }: Call<'_>,
+        temporaries: &mut Temporaries,
+    ) -> Result<()> {
+        let Some(opencl) = backend.downcast_ref::<OpenCl>() else {
+            return Err(Error::unsupported("the kernel is of another backend"));
+        };
+        let (context, queue) = (&self.program.context, stream.0 as cl_command_queue);
+        let shared = self.kernel.lock();
+        let mut kernel = shared.raw();
+        if indirect(bindings).next().is_some() {
+            // A kernel object cannot be made to forget these pointers, which may then be freed.
+            kernel = keep(temporaries, self.program.create_kernel(&self.name)?) as cl_kernel;
+            declare_indirect(kernel, bindings)?;
+        }
+
+        let mut write_backs = Vec::new();
+        let parameters = bindings
+            .iter()
+            .filter(|binding| !matches!(binding, Binding::Memory { usage: Usage::Indirect, .. }));
+        for (slot, binding) in (0..).zip(parameters) {
+            let set_object = |object: usize| set(kernel, slot, bytes_of(&object));
+            match *binding {
+                Binding::Memory { usage: Usage::Image(ref image), place, len, written } => {
+                    let pixels = image::Pixels { image, place, len, written };
+                    let (object, copied) = pixels.create(context, queue, temporaries)?;
+                    write_backs.extend((copied && written).then_some((pixels, object)));
+                    set_object(object)
+                }
+                Binding::Memory { len: 0, .. } => set_object(0),
+                Binding::Memory { place, len, .. }
+                    if place.kind == Kind::OpenCl && needs_sub_buffer(place, bindings) =>
+                {
+                    set_object(keep(temporaries, sub_buffer(place, len)?))
+                }
+                // SAFETY: the kernel is ours, and the caller vouches for the place.
+                Binding::Memory { place, .. } => unsafe { opencl.bind(kernel, slot, place) },
+                Binding::Value(ref bytes, _) => set(kernel, slot, bytes),
+                Binding::Pass => set(kernel, slot, bytes_of(&pass)),
+                // The driver refuses a size of 0.
+                Binding::Local(size) => cl!(clSetKernelArg(kernel, slot, size.max(1), ptr::null())),
+                Binding::Sampler(sampler) => {
+                    set_object(keep(temporaries, image::sampler(context, sampler)?))
+                }
+            }?;
+        }
+        cl!(clEnqueueNDRangeKernel(
+            queue,
+            kernel,
+            shape.dimensions,
+            ptr::null(),
+            shape.items.as_ptr(),
+            shape.group.as_ref().map_or(ptr::null(), |group| group.as_ptr()),
+            0,
+            ptr::null(),
+            ptr::null_mut(),
+        ))?;
+        drop(shared);
+        write_backs.into_iter().try_for_each(|(pixels, object)| pixels.write_back(queue, object))
+    }
+}

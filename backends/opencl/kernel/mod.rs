@@ -1,0 +1,172 @@
+//! Users' kernels: building programs, and describing their kernels.
+
+mod image;
+mod launch;
+mod signature;
+
+use std::{
+    ffi::{CStr, CString, c_void},
+    ptr,
+    sync::Arc,
+};
+
+use bytemuck::Pod;
+use cl3::{ext::*, info_type::InfoType};
+use launch::Function;
+
+use super::{
+    Context, OpenCl,
+    library::{self, cl},
+};
+use crate::{
+    Error, Image, Result,
+    driver::Place,
+    kernel::backend::{self, Build, Code, Compiler, Limits, Unforked},
+};
+
+/// One reference to a driver's object, and the call that gives it back.
+struct Owned(usize, fn(*mut c_void) -> Result<()>);
+
+/// Calls a function that makes an object, and names the one that releases it.
+macro_rules! owned {
+    ($create:ident $arguments:tt, $release:ident) => {
+        $crate::backends::opencl::library::cl_create!($create $arguments).map(|raw| {
+            $crate::backends::opencl::kernel::Owned(raw as usize, |raw| {
+                $crate::backends::opencl::library::cl!($release(raw))
+            })
+        })
+    };
+}
+use owned;
+
+impl Owned {
+    fn raw(&self) -> *mut c_void {
+        self.0 as *mut c_void
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        _ = (self.1)(self.raw());
+    }
+}
+
+/// What one of cl3's `get_*_data` functions gave, and the call behind it.
+struct Answer(&'static str, Result<Vec<u8>, cl_int>);
+
+impl Answer {
+    fn bytes(self) -> Result<Vec<u8>> {
+        self.1.map_err(|code| library::error(self.0, code))
+    }
+
+    /// The start of the answer, which for a list may be longer.
+    fn number<T: Pod>(self) -> Result<T> {
+        let (call, bytes) = (self.0, self.bytes()?);
+        let short = || Error::unsupported(format!("{call} gave too few bytes"));
+        bytes.get(..size_of::<T>()).map(bytemuck::pod_read_unaligned).ok_or_else(short)
+    }
+
+    fn text(self) -> Result<String> {
+        Ok(String::from_utf8_lossy(&self.bytes()?).trim_end_matches('\0').trim().to_owned())
+    }
+}
+
+impl Context {
+    fn ask(&self, name: cl_device_info) -> Answer {
+        Answer("clGetDeviceInfo", cl3::device::get_device_data(self.device(), name))
+    }
+
+    fn ask_kernel(&self, kernel: &Owned, name: cl_kernel_work_group_info) -> Answer {
+        let answer = cl3::kernel::get_kernel_work_group_data(kernel.raw(), self.device(), name);
+        Answer("clGetKernelWorkGroupInfo", answer)
+    }
+}
+
+struct Program {
+    object: Owned,
+    context: Arc<Context>,
+}
+
+impl Program {
+    /// Gives the compiler's log.
+    fn build(&self, options: &CStr) -> Result<String> {
+        let (raw, device) = (self.object.raw(), self.context.device());
+        let built = cl!(clBuildProgram(raw, 1, &device, options.as_ptr(), None, ptr::null_mut()));
+        let log = cl3::program::get_program_build_data(raw, device, CL_PROGRAM_BUILD_LOG);
+        let log = Answer("clGetProgramBuildInfo", log).text().unwrap_or_default();
+        built.map_err(|error| backend::refusal(error, &log)).map(|()| log)
+    }
+
+    fn ask(&self, name: cl_program_info) -> Answer {
+        Answer("clGetProgramInfo", cl3::program::get_program_data(self.object.raw(), name))
+    }
+
+    fn create_kernel(&self, name: &CStr) -> Result<Owned> {
+        owned!(clCreateKernel(self.object.raw(), name.as_ptr()), clReleaseKernel)
+    }
+}
+
+impl Compiler for OpenCl {
+    fn compile(&self, code: &Code) -> Result<Build> {
+        let (context, text) = (self.context()?.clone(), code.text.as_ptr());
+        let object = owned!(
+            clCreateProgramWithSource(context.raw(), 1, &text, ptr::null()),
+            clReleaseProgram
+        )?;
+        let program = Arc::new(Program { object, context });
+        let mut options = vec![&b"-cl-kernel-arg-info"[..]];
+        options.extend(code.options.iter().map(CString::as_bytes));
+        let log = program.build(&CString::new(options.join(&b' ')).unwrap_or_default())?;
+        let signatures = program.signatures()?;
+        Ok(Build { module: Unforked::new(Box::new(program)), signatures, log })
+    }
+
+    unsafe fn load(&self, binary: &[u8]) -> Result<Box<dyn backend::Module>> {
+        let context = self.context()?.clone();
+        let (device, len, start) = (context.device(), binary.len(), binary.as_ptr());
+        let object = owned!(
+            clCreateProgramWithBinary(context.raw(), 1, &device, &len, &start, ptr::null_mut()),
+            clReleaseProgram
+        );
+        let program = Program { object: object.map_err(|e| backend::refusal(e, ""))?, context };
+        program.build(c"")?;
+        Ok(Box::new(Arc::new(program)))
+    }
+
+    fn shows_in_place(&self, image: &Image, place: Place) -> bool {
+        self.context().is_ok_and(|context| image::is_in_place(context, image, place))
+    }
+}
+
+impl backend::Module for Arc<Program> {
+    fn binary(&self) -> Result<Vec<u8>> {
+        // An adopted context may have other devices, for which nothing was built.
+        match cl3::program::get_program_info(self.object.raw(), CL_PROGRAM_BINARIES) {
+            Ok(InfoType::VecVecUchar(all)) => all.into_iter().find(|binary| !binary.is_empty()),
+            Ok(_) => None,
+            Err(code) => return Err(library::error("clGetProgramInfo", code)),
+        }
+        .ok_or_else(|| Error::unsupported("the driver gives no binary"))
+    }
+
+    fn function(&self, name: &CStr) -> Result<(Box<dyn backend::Function>, Limits)> {
+        let (context, kernel) = (&self.context, self.create_kernel(name)?);
+        let size = |answer: Answer| answer.number::<u64>().map(|n| n.try_into().unwrap_or(!0));
+        let of_kernel = |name| context.ask_kernel(&kernel, name);
+        // No argument is set yet, so this is the kernel's own.
+        let local_memory: usize = size(of_kernel(CL_KERNEL_LOCAL_MEM_SIZE))?;
+        let limits = Limits {
+            largest_group: of_kernel(CL_KERNEL_WORK_GROUP_SIZE).number()?,
+            longest_sides: context.ask(CL_DEVICE_MAX_WORK_ITEM_SIZES).number()?,
+            most_groups: [usize::MAX; 3],
+            preferred_multiple: of_kernel(CL_KERNEL_PREFERRED_WORK_GROUP_SIZE_MULTIPLE).number()?,
+            local_memory,
+            private_memory: size(of_kernel(CL_KERNEL_PRIVATE_MEM_SIZE))?,
+            spare_local_memory: size(context.ask(CL_DEVICE_LOCAL_MEM_SIZE))?
+                .saturating_sub(local_memory),
+            needs_group: false,
+            local_takes_slot: true,
+        };
+        Ok((Box::new(Function::new(self, name, kernel)?), limits))
+    }
+}

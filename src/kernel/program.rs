@@ -1,0 +1,157 @@
+//! A source, built for one device.
+
+use std::{collections::BTreeMap, fmt, sync::Arc};
+
+use super::{
+    Kernel, Source,
+    backend::{Build, Compiler, Language, Unforked},
+    binary,
+    host::Closure,
+};
+use crate::{Domain, Error, Result, device::Link, kind::Api};
+
+/// A [`Source`], built for the device of one domain. Cheap to clone.
+///
+/// Each device keeps its latest 64 builds, so building the same text with the same options again,
+/// on any thread, compiles nothing. Programs are equal when they share a build and a domain.
+#[derive(Clone)]
+pub struct Program {
+    pub(super) form: Form,
+    domain: Domain,
+}
+
+#[derive(Clone)]
+pub(super) enum Form {
+    Host(Arc<BTreeMap<String, Closure>>),
+    Device(Arc<Build>),
+}
+
+pub(super) fn compiler(link: &Link) -> Result<&dyn Compiler> {
+    link.check()?;
+    #[cfg(feature = "opencl")]
+    if let Some(opencl) = link.driver().backend().downcast_ref::<crate::backends::opencl::OpenCl>()
+    {
+        return Ok(opencl);
+    }
+    #[cfg(feature = "cuda")]
+    if let Some(cuda) = link.driver().backend().downcast_ref::<crate::backends::cuda::Cuda>() {
+        return Ok(cuda);
+    }
+    Err(Error::unsupported("the host runs closures, and has no binaries"))
+}
+
+fn build_form(domain: &Domain, source: &Source) -> Result<Form> {
+    let device = domain.device();
+    let (languages, wanted): (&[_], _) = match device.info().api {
+        Api::Host if !source.closures.is_empty() => {
+            return Ok(Form::Host(Arc::new(source.closures.clone())));
+        }
+        Api::Host => (&[], "host closure"),
+        Api::OpenCl => (&[Language::OpenCl], "OpenCL C"),
+        Api::Cuda => (&[Language::Cuda, Language::Ptx], "CUDA C or PTX"),
+    };
+    let mut outcome = Err(Error::unsupported(format!("the source has no {wanted}")));
+    for &language in languages {
+        let Some(code) = source.code(language)? else { continue };
+        let compiler = compiler(&device.link)?;
+        outcome =
+            device.builds.get_or_build(code, |code| device.link.watch(compiler.compile(code)));
+        if !matches!(outcome, Err(Error::Unavailable { .. })) {
+            break;
+        }
+    }
+    outcome.map(Form::Device)
+}
+
+impl Program {
+    /// Builds the form of `source` that suits `domain`, and runs nothing.
+    ///
+    /// What the compiler refuses is [`Error::Build`], with its log. A source without that form is
+    /// `Unsupported`, and CUDA C without NVRTC is `Unavailable`.
+    pub fn build(domain: &Domain, source: &Source) -> Result<Program> {
+        let form = build_form(domain, source).map_err(|error| domain.blame("build", error))?;
+        Ok(Self { form, domain: domain.clone() })
+    }
+
+    /// The built code, for [`Program::from_binary`]. A host program has none.
+    pub fn binary(&self) -> Result<Vec<u8>> {
+        let link = &self.domain.device().link;
+        let packed = match &self.form {
+            Form::Host(_) => Err(Error::unsupported("a closure has no binary")),
+            Form::Device(build) => link
+                .check()
+                .and_then(|()| link.watch(build.module.binary()))
+                .map(|code| binary::pack(link.info(), &build.signatures, &code)),
+        };
+        packed.map_err(|error| self.domain.blame("binary", error))
+    }
+
+    /// Loads what [`Program::binary`] gave, in this process or another. Bytes that are damaged, or
+    /// were built for another model of device, are `InvalidArgument`.
+    ///
+    /// # Safety
+    ///
+    /// The bytes must not be forged. Drivers trust a binary, and some run parts of it as they load
+    /// it; the checksum finds accidents only.
+    pub unsafe fn from_binary(domain: &Domain, bytes: &[u8]) -> Result<Program> {
+        let link = &domain.device().link;
+        let loaded = compiler(link).and_then(|compiler| {
+            let (signatures, code) = binary::unpack(link.info(), bytes)?;
+            // SAFETY: the checksum holds, so by the caller's condition a driver wrote the code.
+            let module = Unforked::new(link.watch(unsafe { compiler.load(code) })?);
+            Ok(Form::Device(Arc::new(Build { module, signatures, log: String::new() })))
+        });
+        let form = loaded.map_err(|error| domain.blame("from_binary", error))?;
+        Ok(Self { form, domain: domain.clone() })
+    }
+
+    /// The kernel of this name. Otherwise `InvalidArgument`, which lists the names.
+    pub fn kernel(&self, name: &str) -> Result<Kernel> {
+        Kernel::of(self, name).map_err(|error| self.domain.blame("kernel", error))
+    }
+
+    /// The names of its kernels, sorted.
+    pub fn kernel_names(&self) -> Vec<&str> {
+        let mut names: Vec<_> = match &self.form {
+            Form::Host(closures) => closures.keys().map(String::as_str).collect(),
+            Form::Device(build) => build.signatures.iter().map(|each| &*each.name).collect(),
+        };
+        names.sort_unstable();
+        names
+    }
+
+    /// The domain that it was built for. Its kernels serve every domain of that device.
+    pub fn domain(&self) -> &Domain {
+        &self.domain
+    }
+
+    /// What the compiler said, such as warnings.
+    pub fn log(&self) -> &str {
+        match &self.form {
+            Form::Host(_) => "",
+            Form::Device(build) => &build.log,
+        }
+    }
+}
+
+impl PartialEq for Program {
+    fn eq(&self, other: &Self) -> bool {
+        self.domain == other.domain
+            && match (&self.form, &other.form) {
+                (Form::Device(ours), Form::Device(theirs)) => Arc::ptr_eq(ours, theirs),
+                (Form::Host(ours), Form::Host(theirs)) => {
+                    ours.keys().eq(theirs.keys())
+                        && ours.values().zip(theirs.values()).all(|(a, b)| Arc::ptr_eq(a, b))
+                }
+                _ => false,
+            }
+    }
+}
+
+impl Eq for Program {}
+
+impl fmt::Debug for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Program({:?} on {})", self.kernel_names(), self.domain)
+    }
+}

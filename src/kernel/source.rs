@@ -1,0 +1,111 @@
+//! What a user brings: a text for each API, and closures for the host.
+
+use std::{collections::BTreeMap, ffi::CString, fmt, sync::Arc};
+
+use super::{
+    HostCall,
+    backend::{Code, Language},
+    host::Closure,
+};
+use crate::{Error, Result};
+
+/// The same kernels, written for any of OpenCL, CUDA and the host. A domain builds the form that
+/// is its own; nothing is translated.
+///
+/// ```
+/// let source = memdom::Source::new()
+///     .opencl("kernel void twice(global uint *x) { x[get_global_id(0)] *= 2; }")
+///     .cuda(r#"extern "C" __global__ void twice(unsigned *x) {
+///         x[blockIdx.x * blockDim.x + threadIdx.x] *= 2;
+///     }"#)
+///     .host("twice", |call| {
+///         let x = call.output::<u32>(0)?;
+///         call.items().for_each(|[i, _, _]| x[i].set(x[i].get() * 2));
+///         Ok(())
+///     });
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Source {
+    opencl: Option<String>,
+    opencl_options: Vec<String>,
+    cuda: Option<String>,
+    cuda_options: Vec<String>,
+    ptx: Option<String>,
+    pub(super) closures: BTreeMap<String, Closure>,
+}
+
+impl Source {
+    /// No form yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// OpenCL C, for the OpenCL, SVM and USM domains.
+    pub fn opencl(self, text: impl Into<String>) -> Self {
+        Self { opencl: Some(text.into()), ..self }
+    }
+
+    /// Adds an option for the OpenCL compiler, such as `-cl-std=CL2.0` or `-DTILE=16`.
+    pub fn opencl_option(mut self, option: impl Into<String>) -> Self {
+        self.opencl_options.push(option.into());
+        self
+    }
+
+    /// CUDA C, which needs NVRTC at run time. Declare its kernels `extern "C"`.
+    pub fn cuda(self, text: impl Into<String>) -> Self {
+        Self { cuda: Some(text.into()), ..self }
+    }
+
+    /// Adds an option for NVRTC, such as `--use_fast_math` or `-DTILE=16`.
+    pub fn cuda_option(mut self, option: impl Into<String>) -> Self {
+        self.cuda_options.push(option.into());
+        self
+    }
+
+    /// PTX, which needs the CUDA driver alone. Beside CUDA C, it serves where NVRTC is missing.
+    pub fn ptx(self, text: impl Into<String>) -> Self {
+        Self { ptx: Some(text.into()), ..self }
+    }
+
+    /// The kernel `name` for the host. The closure is called on many threads at once, each time
+    /// for another part of the grid. Its error, or its panic, fails the launch.
+    pub fn host(
+        mut self,
+        name: impl Into<String>,
+        closure: impl Fn(&HostCall<'_>) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.closures.insert(name.into(), Arc::new(closure));
+        self
+    }
+
+    pub(super) fn code(&self, language: Language) -> Result<Option<Code>> {
+        let (text, options) = match language {
+            Language::OpenCl => (&self.opencl, &self.opencl_options[..]),
+            Language::Cuda => (&self.cuda, &self.cuda_options[..]),
+            Language::Ptx => (&self.ptx, &[][..]),
+        };
+        let Some(text) = text else { return Ok(None) };
+        // Some tools end their PTX with one.
+        let text = without_nul("the source", text.trim_end_matches('\0'))?;
+        let options = options.iter().map(|option| without_nul("an option", option));
+        Ok(Some(Code { language, text, options: options.collect::<Result<_>>()? }))
+    }
+}
+
+pub(super) fn without_nul(what: &str, text: &str) -> Result<CString> {
+    CString::new(text).map_err(|error| {
+        Error::invalid(format!("{what} has a NUL at byte {}", error.nul_position()))
+    })
+}
+
+impl fmt::Debug for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Source")
+            .field("opencl", &self.opencl.is_some())
+            .field("cuda", &self.cuda.is_some())
+            .field("ptx", &self.ptx.is_some())
+            .field("host", &self.closures.keys())
+            .finish()
+    }
+}
