@@ -9,6 +9,7 @@ use std::{
 
 use bytemuck::bytes_of;
 use cl3::ext::*;
+use smallvec::SmallVec;
 
 use super::{Answer, Owned, Program, image, owned};
 use crate::{
@@ -19,9 +20,16 @@ use crate::{
     sync::Mutex,
 };
 
+const MOST_KERNEL_OBJECTS: usize = 16;
+
+/// The slots that hold SVM or USM pointers.
+type Pattern = SmallVec<[cl_uint; 8]>;
+
 pub(super) struct Function {
-    /// Locked from setting the arguments until the launch, since a kernel object holds them.
-    kernel: Mutex<Owned>,
+    /// Locked from setting the arguments until the launch, since a kernel object holds them. There
+    /// is one for each pattern: NVIDIA's driver refuses a slot that has held a buffer and a pointer.
+    /// The first takes buffers alone.
+    kernels: Mutex<Vec<(Pattern, Owned)>>,
     name: CString,
     /// Where a sub-buffer may start, in bytes.
     alignment: usize,
@@ -59,6 +67,12 @@ pub(super) fn keep(temporaries: &mut Temporaries, object: Owned) -> usize {
 
 fn set(kernel: cl_kernel, slot: cl_uint, bytes: &[u8]) -> Result<()> {
     cl!(clSetKernelArg(kernel, slot, bytes.len(), bytes.as_ptr().cast()))
+}
+
+fn slots(bindings: &[Binding]) -> impl Iterator<Item = (cl_uint, &Binding)> {
+    let fills_slot =
+        |binding: &&Binding| !matches!(binding, Binding::Memory { usage: Usage::Indirect, .. });
+    (0..).zip(bindings.iter().filter(fills_slot))
 }
 
 fn indirect(bindings: &[Binding]) -> impl Iterator<Item = Place> {
@@ -104,17 +118,43 @@ fn needs_sub_buffer(buffer: Place, bindings: &[Binding]) -> bool {
 impl Function {
     pub(super) fn new(program: &Arc<Program>, name: &CStr, kernel: Owned) -> Result<Self> {
         Ok(Self {
-            kernel: Mutex::new(kernel),
+            kernels: Mutex::new(vec![(Pattern::new(), kernel)]),
             name: name.to_owned(),
             alignment: sub_buffer_alignment(&program.context)?,
             program: program.clone(),
         })
     }
 
+    fn kernel_for(
+        &self,
+        bindings: &[Binding],
+        shared: &mut Vec<(Pattern, Owned)>,
+        temporaries: &mut Temporaries,
+    ) -> Result<cl_kernel> {
+        let pointers = slots(bindings).filter(|(_, binding)| {
+            matches!(binding, Binding::Memory { place, len: 1.., .. } if place.kind != Kind::OpenCl)
+        });
+        let pattern: Pattern = pointers.map(|(slot, _)| slot).collect();
+        // A kernel object cannot be made to forget indirect pointers, which may then be freed.
+        let reusable = indirect(bindings).next().is_none();
+        if reusable && let Some((_, kernel)) = shared.iter().find(|(known, _)| *known == pattern) {
+            return Ok(kernel.raw());
+        }
+        let kernel = self.program.create_kernel(&self.name)?;
+        let raw = kernel.raw();
+        declare_indirect(raw, bindings)?;
+        if reusable && shared.len() < MOST_KERNEL_OBJECTS {
+            shared.push((pattern, kernel));
+        } else {
+            keep(temporaries, kernel);
+        }
+        Ok(raw)
+    }
+
     /// Only the driver knows the size of a struct, and it tells by refusing any other.
     fn try_value(&self, slot: usize, parameter: &Parameter, bytes: &[u8]) -> Result<()> {
         let slot = cl_uint::try_from(slot).unwrap_or(cl_uint::MAX);
-        set(self.kernel.lock().raw(), slot, bytes).map_err(|error| {
+        set(self.kernels.lock()[0].1.raw(), slot, bytes).map_err(|error| {
             let (len, declaration, cause) = (bytes.len(), &parameter.declaration, error.reason());
             Error::invalid(format!("{len} bytes do not fit `{declaration}`: {cause}"))
         })
@@ -157,19 +197,10 @@ impl backend::Function for Function {
             return Err(Error::unsupported("the kernel is of another backend"));
         };
         let (context, queue) = (&self.program.context, stream.0 as cl_command_queue);
-        let shared = self.kernel.lock();
-        let mut kernel = shared.raw();
-        if indirect(bindings).next().is_some() {
-            // A kernel object cannot be made to forget these pointers, which may then be freed.
-            kernel = keep(temporaries, self.program.create_kernel(&self.name)?) as cl_kernel;
-            declare_indirect(kernel, bindings)?;
-        }
-
+        let mut shared = self.kernels.lock();
+        let kernel = self.kernel_for(bindings, &mut shared, temporaries)?;
         let mut write_backs = Vec::new();
-        let parameters = bindings
-            .iter()
-            .filter(|binding| !matches!(binding, Binding::Memory { usage: Usage::Indirect, .. }));
-        for (slot, binding) in (0..).zip(parameters) {
+        for (slot, binding) in slots(bindings) {
             let set_object = |object: usize| set(kernel, slot, bytes_of(&object));
             match *binding {
                 Binding::Memory { usage: Usage::Image(ref image), place, len, written } => {
