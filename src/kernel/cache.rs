@@ -43,3 +43,50 @@ impl BuildCache {
         outcome
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        cell::Cell,
+        ffi::{CStr, CString},
+    };
+
+    use super::*;
+    use crate::{
+        Error,
+        kernel::backend::{Function, Language, Limits, Module, Unforked},
+    };
+
+    struct Empty;
+
+    impl Module for Empty {
+        fn binary(&self) -> Result<Vec<u8>> {
+            Ok(Vec::new())
+        }
+
+        fn function(&self, _: &CStr) -> Result<(Box<dyn Function>, Limits)> {
+            Err(Error::invalid("no kernels"))
+        }
+    }
+
+    #[test]
+    fn keeps_the_latest_builds_and_no_failure() {
+        let (cache, builds) = (BuildCache::default(), Cell::new(0));
+        let ask = |number: usize, works: bool| {
+            let text = CString::new(number.to_string()).unwrap();
+            cache.get_or_build(Code { language: Language::Ptx, text, options: vec![] }, |_| {
+                builds.set(builds.get() + 1);
+                let module = works.then(|| Unforked::<dyn Module>::new(Box::new(Empty)));
+                let module = module.ok_or_else(|| Error::out_of_memory("for now"))?;
+                Ok(Build { module, signatures: vec![], log: String::new() })
+            })
+        };
+        assert!(ask(0, false).is_err());
+        let [busy, idle] = [0, 1].map(|number| Arc::downgrade(&ask(number, true).unwrap()));
+        for number in 2..2 + MOST_BUILDS {
+            ask(number, true).and_then(|_| ask(0, true)).unwrap();
+        }
+        assert_eq!((busy.strong_count(), idle.strong_count()), (1, 0));
+        assert_eq!((builds.get(), cache.0.lock().len()), (3 + MOST_BUILDS, MOST_BUILDS));
+    }
+}

@@ -15,7 +15,7 @@ use super::{
     stand_in::StandIn,
 };
 use crate::{
-    Event, Kind, Queue, Result, Route,
+    Error, Event, Kind, Queue, Result, Route,
     device::Link,
     driver::Command,
     gate::{Access, Claim, Claims, Dependencies},
@@ -208,7 +208,7 @@ impl Work for Launch {
     #[inline]
     unsafe fn submit(&self, recorder: &mut Recorder<'_>) -> Result<()> {
         let Body::Device(function) = &self.kernel.0.body else {
-            return Err(crate::Error::unsupported("a closure cannot go on a stream"));
+            return Err(Error::unsupported("a closure cannot go on a stream"));
         };
         let call = Call { bindings: &self.bindings, shape: &self.shape, pass: 0 };
         // SAFETY: the caller's condition.

@@ -69,7 +69,8 @@ impl Source {
     }
 
     /// The kernel `name` for the host. The closure is called on many threads at once, each time
-    /// for another part of the grid. Its error, or its panic, fails the launch.
+    /// for another part of the grid. Its error, or its panic, fails the launch. It must not wait
+    /// for the queue that runs it.
     pub fn host(
         mut self,
         name: impl Into<String>,

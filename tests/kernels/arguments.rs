@@ -32,7 +32,8 @@ fn wrong_arguments(domain: &Domain) -> Outcome {
             Arg::value(0u64),
         ];
         arguments.splice(slot..(slot + 1).min(5), wrong);
-        let launched = unsafe { queue.launch(&unpack, 1, arguments) };
+        // An empty grid is checked as any other, and is harmless where a check is missing.
+        let launched = unsafe { queue.launch(&unpack, 0, arguments) };
         assert_invalid(launched, &[&format!("argument {slot}:"), domain.to_string().as_str()]);
     };
     refused(3, Some(Arg::value(0f64)));
@@ -45,15 +46,18 @@ fn wrong_arguments(domain: &Domain) -> Outcome {
     refused(1, Some(Arg::bytes(&vec![0; 2 << 20])));
     refused(4, None);
     refused(5, Some(Arg::value(0u32)));
-    if is_cuda(domain) {
+    // PoCL does not know the size of a struct.
+    if !domain.report().driver.to_lowercase().contains("pocl") {
         refused(1, Some(Arg::bytes(&[0; 24])));
-    } else {
+    }
+    if !is_cuda(domain) {
         // PTX need not tell any of these apart.
         refused(0, Some(Arg::value(0x1234u64)));
         refused(0, Some(Arg::local(16)));
         refused(3, Some(Arg::value(0u32)));
         refused(4, Some(Arg::read(&other)));
     }
+    assert_invalid(unsafe { queue.launch(&unpack, 1, [Arg::write(&mut out)]) }, &["argument 1:"]);
     queue.finish()?;
     assert_eq!(out.to_vec()?, [1; 4]);
     Ok(())

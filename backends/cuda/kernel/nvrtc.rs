@@ -156,3 +156,27 @@ pub(super) fn compile(code: &Code, capability: usize) -> Result<Output> {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernel::backend::Language;
+
+    /// NVRTC needs no card, and the outcome without NVRTC matters as much.
+    #[test]
+    fn compiles_or_says_what_to_install() {
+        let code =
+            |text: &CStr| Code { language: Language::Cuda, text: text.into(), options: vec![] };
+        let good = code(cr#"extern "C" __global__ void scale(float *x, float by) { *x *= by; }"#);
+        let output = match compile(&good, 80) {
+            Err(Error::Unavailable { reason, .. }) => return assert!(reason.contains("install")),
+            compiled => compiled.unwrap(),
+        };
+        let signatures = super::super::ptx::signatures(output.ptx.to_str().unwrap());
+        assert!(signatures[0].parameters.iter().map(|parameter| parameter.size).eq([8, 4]));
+        assert!(output.cubin.starts_with(b"\x7fELF"));
+        assert!(compile(&good, 990).unwrap().cubin.is_empty(), "a newer card gets PTX");
+        let refused = compile(&code(c"int x = missing;"), 80);
+        assert!(matches!(refused, Err(Error::Build { log, .. }) if log.contains("missing")));
+    }
+}
