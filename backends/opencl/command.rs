@@ -190,8 +190,9 @@ impl OpenCl {
             (Kind::UsmShared, Some(migrate)) => {
                 // SAFETY: the caller vouches for the place.
                 match unsafe { migrate(queue, pointer, len, flags, 0, NO_WAITS, event) } {
-                    // No flag means the device, yet the specification has drivers refuse it.
-                    cl3::error_codes::CL_INVALID_VALUE if flags == 0 => Ok(()),
+                    // No flag means the device, yet the specification has drivers refuse it. Intel's
+                    // CPU driver also refuses a part of an allocation. Either way, it is a hint.
+                    cl3::error_codes::CL_INVALID_VALUE => Ok(()),
                     status => check("clEnqueueMigrateMemINTEL", status),
                 }
             }
