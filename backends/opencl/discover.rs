@@ -68,6 +68,9 @@ impl OpenCl {
         if ask.number::<u32>(CL_DEVICE_AVAILABLE)? == 0 {
             return Err(Error::unsupported("the driver reports the device as not available"));
         }
+        if full_version.contains("Oclgrind") {
+            super::confine::start().map_err(Error::io)?;
+        }
         let platform = ask.number::<usize>(CL_DEVICE_PLATFORM)?;
         let has_usm = ask.text(CL_DEVICE_EXTENSIONS)?.contains("cl_intel_unified_shared_memory");
         let usm = has_usm.then(|| Usm::resolve(platform as _)).flatten();

@@ -19,7 +19,8 @@ macro_rules! cl {
     ($function:ident($($argument:expr),* $(,)?)) => {
         $crate::backends::opencl::library::check_call(
             stringify!($function),
-            $crate::backends::opencl::library::loader().map(|cl| cl.$function($($argument),*)),
+            $crate::backends::opencl::library::loader()
+                .map(|cl| $crate::backends::opencl::confine::call(|| cl.$function($($argument),*))),
         )
     };
 }
@@ -29,7 +30,9 @@ macro_rules! cl_create {
     ($function:ident($($argument:expr),* $(,)?)) => {{
         let mut status = 0;
         let loader = $crate::backends::opencl::library::loader();
-        let made = loader.map(|cl| cl.$function($($argument,)* &raw mut status));
+        let made = loader.map(|cl| {
+            $crate::backends::opencl::confine::call(|| cl.$function($($argument,)* &raw mut status))
+        });
         let status = made.map(|object| object.map(|_| status));
         $crate::backends::opencl::library::check_call(stringify!($function), status)
             .map(|()| made.flatten().unwrap_or(std::ptr::null_mut()))

@@ -3,6 +3,7 @@
 pub(crate) mod adopt;
 mod buffer;
 mod command;
+pub(crate) mod confine;
 mod discover;
 mod helpers;
 pub(crate) mod kernel;

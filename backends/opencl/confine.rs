@@ -1,0 +1,49 @@
+//! One thread for every call, where a driver is not thread-safe as the specification requires.
+//!
+//! Oclgrind runs commands inside the call that flushes them, without locks, and its checkers keep
+//! state in the thread that made the context. So a lock would not be enough.
+
+use std::sync::{
+    OnceLock,
+    mpsc::{Sender, SyncSender, channel, sync_channel},
+};
+
+struct Job(*mut (dyn FnMut() + 'static), SyncSender<()>);
+
+// SAFETY: the closure only makes an OpenCL call, which any thread may, and its owner waits.
+unsafe impl Send for Job {}
+
+static CONFINED: OnceLock<Sender<Job>> = OnceLock::new();
+
+/// Confines all later calls. For discovery, which runs once and before any context exists.
+pub(super) fn start() -> std::io::Result<()> {
+    let (sender, jobs) = channel::<Job>();
+    std::thread::Builder::new().name("memdom-opencl".into()).spawn(move || {
+        for Job(call, done) in jobs {
+            // SAFETY: `elsewhere` keeps the closure alive, and untouched, until `done` is dropped.
+            unsafe { (*call)() };
+            drop(done);
+        }
+    })?;
+    _ = CONFINED.set(sender);
+    Ok(())
+}
+
+/// Makes one OpenCL call. `None` is for a function that the loader lacks.
+#[inline]
+pub(crate) fn call<T>(mut call: impl FnMut() -> Option<T>) -> Option<T> {
+    let Some(sender) = CONFINED.get() else { return call() };
+    let mut result = None;
+    elsewhere(sender, &mut || result = call());
+    result
+}
+
+#[cold]
+fn elsewhere(sender: &Sender<Job>, call: &mut dyn FnMut()) {
+    let (done, ended) = sync_channel(0);
+    // SAFETY: only the lifetime changes, and this waits until the job is gone.
+    let call = unsafe { std::mem::transmute::<&mut dyn FnMut(), *mut dyn FnMut()>(call) };
+    if sender.send(Job(call, done)).is_ok() {
+        _ = ended.recv();
+    }
+}
