@@ -27,6 +27,8 @@ pub use difference::{Difference, first_difference};
 pub use harness::{Failure, Harness};
 pub use injection::*;
 pub use required::missing_required;
+#[cfg(test)]
+pub(crate) use sandbox::Interceptor;
 pub use sandbox::Sandbox;
 pub use stall::Stall;
 pub use thresholds::Thresholds;
