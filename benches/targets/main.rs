@@ -5,6 +5,7 @@
 #![allow(clippy::cast_possible_truncation, reason = "sizes here are far from any limit")]
 
 mod host;
+mod launch;
 mod link;
 mod measure;
 mod on_device;
@@ -35,6 +36,8 @@ const SUITES: &[(&str, Suite, bool)] = &[
     ("trace", pools::trace, true),
     ("queue", queues::cost, true),
     ("duplex", queues::duplex, true),
+    ("launch", launch::cost, true),
+    ("migrate", launch::migration, true),
     ("batch", shapes::batches, true),
     ("rect", shapes::rects, true),
     ("file", shapes::files, true),
