@@ -58,6 +58,16 @@ pub(crate) trait Work {
         Placement::Worker
     }
 
+    /// Whether it reads the caller's memory, so that it must end before the call does.
+    fn borrows(&self) -> bool {
+        false
+    }
+
+    /// Copies what it borrows, which is still alive, if that is small. Says if it did.
+    unsafe fn detach(&mut self) -> bool {
+        false
+    }
+
     /// Starts the work. The recorder must be given whatever has to outlive it, claims aside.
     unsafe fn submit(&self, _recorder: &mut Recorder<'_>) -> Result<()> {
         Err(Error::unsupported("this work cannot go on a stream"))

@@ -89,19 +89,14 @@ impl Queue {
     #[inline]
     pub(crate) fn submit_borrowed(&self, mut transfer: Transfer) -> Result<Event> {
         // SAFETY: the caller's borrow lasts for this call.
-        if transfer.layout.bytes() == 0 || unsafe { transfer.detach_source(&self.timeline.link) } {
-            return self.submit(transfer);
-        }
-        let event = self.submit(transfer)?;
-        // Waiting fails only where the work will never run.
-        event.mark.wait().map_err(|error| self.domain.blame("write", error))?;
-        Ok(event)
+        unsafe { transfer.pin_source(&self.timeline.link) };
+        self.submit(transfer)
     }
 
     /// Queues [`MemoryHandle::write`], and returns once `data` is consumed.
     ///
-    /// Up to 1 MiB is copied aside. For more, the call blocks until the write's turn has come and
-    /// gone; [`Queue::write_owned`] never blocks.
+    /// Up to 1 MiB never waits for other work. For more, the call blocks until the write's turn has
+    /// come and gone; [`Queue::write_owned`] never blocks.
     pub fn write(&self, dst: &mut MemoryHandle, offset: usize, data: &[u8]) -> Result<Event> {
         self.submit_borrowed(dst.piece().write(offset, data)?)
     }
@@ -115,13 +110,12 @@ impl Queue {
     ) -> Result<Event> {
         let data = Arc::new(data);
         let mut transfer = dst.piece().write(offset, (*data).as_ref())?;
-        // SAFETY: `data` is alive. A brief copy buys a place on the stream.
-        let detached =
-            transfer.is_brief() && unsafe { transfer.detach_source(&self.timeline.link) };
-        if let End::Ram { owner, .. } = &mut transfer.ends[1]
-            && !detached
-        {
-            *owner = Some(data);
+        if let End::Ram { owner, .. } = &mut transfer.ends[1] {
+            *owner = Some(data.clone());
+        }
+        if transfer.is_brief() {
+            // SAFETY: `data` is alive.
+            unsafe { transfer.pin_source(&self.timeline.link) };
         }
         self.submit(transfer)
     }

@@ -70,7 +70,7 @@ impl Timeline {
 
     fn enqueue(
         self: &Arc<Self>,
-        work: impl Work + Send + 'static,
+        mut work: impl Work + Send + 'static,
         mut after: Dependencies,
         gated: bool,
     ) -> Event {
@@ -91,50 +91,46 @@ impl Timeline {
             ticket.admitted = gate::enter(&claims, &mark, transfer::zero_soon, &mut after);
         }
 
-        let inline = match work.placement(&self.link) {
-            Placement::Stream { brief } => self.fences_for(&after).is_some_and(|fences| {
-                let state = self.state.lock();
-                let free = state.deferred == 0 && self.has_room_for(mark.number);
-                free && {
-                    self.put_on_stream(state, &work, &claims, &fences, brief, &mut ticket);
-                    true
-                }
-            }),
-            Placement::Caller => {
-                let mut has_ended = |timeline: &Self, number| {
-                    timeline.poll_under_lock(number, &mut due).unwrap_or(false)
-                };
-                let ready = has_ended(self, mark.number - 1)
-                    && after.iter().all(|earlier| has_ended(&earlier.timeline, earlier.number));
-                ready && {
-                    let outcome = self.run(&work, &claims, &mut ticket);
-                    let mut state = self.state.lock();
-                    ticket.note(&mut state, outcome);
-                    // Callbacks may queue more work here.
-                    drop(issued);
-                    self.complete(state, mark.number);
-                    return Event { mark, outcome: ticket.outcome };
-                }
-            }
-            Placement::Worker => false,
-        };
-        drop(claims);
-        if inline {
+        let placement = work.placement(&self.link);
+        if let Placement::Stream { brief } = placement
+            && let Some(fences) = self.fences_for(&after)
+            && let state = self.state.lock()
+            && state.deferred == 0
+            && self.has_room_for(mark.number)
+        {
+            self.put_on_stream(state, &work, &claims, &fences, brief, &mut ticket);
             drop(issued);
             self.retire_now_and_then(mark.number);
             return Event { mark, outcome: ticket.outcome };
         }
+        let mut has_ended =
+            |timeline: &Self, number| timeline.poll_under_lock(number, &mut due).unwrap_or(false);
+        let ready = (placement == Placement::Caller || work.borrows())
+            && has_ended(self, mark.number - 1)
+            && after.iter().all(|earlier| has_ended(&earlier.timeline, earlier.number));
+        if ready && placement == Placement::Caller {
+            let outcome = self.run(&work, &claims, &mut ticket);
+            let mut state = self.state.lock();
+            ticket.note(&mut state, outcome);
+            // Callbacks may queue more work here.
+            drop(issued);
+            self.complete(state, mark.number);
+            return Event { mark, outcome: ticket.outcome };
+        }
+        drop(claims);
 
+        // SAFETY: what the work borrows lasts for this call.
+        let stays_here = work.borrows() && (ready || !unsafe { work.detach() });
         let outcome = Some(ticket.outcome.get_or_insert_default().clone());
         let job = Job { work: Box::new(work), after, ticket };
         let mut state = self.state.lock();
         state.deferred += 1;
-        if self.rouse_worker(&mut state).is_ok() {
+        if !stays_here && self.rouse_worker(&mut state).is_ok() {
             state.backlog.push_back(job);
+            self.handed_over.store(mark.number, Ordering::Relaxed);
         } else {
-            // With no thread to be had there is no backlog either, so the caller takes the job.
-            drop(state);
-            self.perform(job);
+            drop((state, issued, due));
+            self.perform(job, Patience::Eager);
         }
         Event { mark, outcome }
     }
@@ -249,7 +245,7 @@ impl Timeline {
         if self.timed || self.adopted {
             self.seal(&mut state);
         }
-        self.wake_waiters(&state);
+        self.note_started(&state, number);
         if !state.callbacks.is_empty() {
             _ = self.rouse_worker(&mut state);
         }
@@ -302,14 +298,18 @@ impl Timeline {
     }
 
     /// Carries out a deferred job, waiting as long as it takes.
-    pub(super) fn perform(&self, Job { work, after, mut ticket }: Job) {
+    pub(super) fn perform(&self, Job { work, after, mut ticket }: Job, patience: Patience) {
         let (number, placement) = (ticket.number, work.placement(&self.link));
+        // The job before may be one that its caller is carrying out.
+        if self.started.load(Ordering::Acquire) < number - 1 {
+            ticket.admitted = ticket.admitted.and(self.wait_until_submitted(number - 1).map(drop));
+        }
         let mut fences = self.fences_for(&after);
         if fences.is_none() || !matches!(placement, Placement::Stream { .. }) {
             // Its own predecessors come first, so that their callbacks are not kept waiting.
-            self.land_until(number - 1);
+            self.land_until(number - 1, patience);
             for earlier in &after {
-                let waited = earlier.timeline.wait(earlier.number, Patience::Idle);
+                let waited = earlier.timeline.wait(earlier.number, patience);
                 ticket.admitted = ticket.admitted.and(waited);
             }
             fences = Some(Fences::new());
@@ -318,7 +318,7 @@ impl Timeline {
         if let (Placement::Stream { brief }, Some(fences)) = (placement, fences) {
             if !self.has_room_for(number) {
                 let half_way = number.saturating_sub(DEEPEST_STREAM / 2);
-                self.land_until(half_way.max(self.ran_short.load(Ordering::Relaxed)));
+                self.land_until(half_way.max(self.ran_short.load(Ordering::Relaxed)), patience);
             }
             let mut state = self.state.lock();
             state.deferred -= 1;
@@ -336,9 +336,9 @@ impl Timeline {
     }
 
     /// Waits for the flights up to operation `number`, one by one unless all have ended.
-    pub(super) fn land_until(&self, number: u64) {
+    fn land_until(&self, number: u64, patience: Patience) {
         while !self.poll(number).unwrap_or(true) {
-            _ = self.wait(self.completed.load(Ordering::Acquire) + 1, Patience::Idle);
+            _ = self.wait(self.completed.load(Ordering::Acquire) + 1, patience);
         }
     }
 }

@@ -25,7 +25,7 @@ use crate::{
         Condvar, Mutex, MutexGuard,
         atomic::{AtomicU64, Ordering},
     },
-    transfer::Held,
+    transfer::{Held, crew::Backoff},
 };
 
 pub(crate) type Callback = Box<dyn FnOnce() + Send>;
@@ -86,6 +86,10 @@ pub(crate) struct Timeline {
     /// The last number given out. Held for a whole submission, which puts submissions in order.
     pub(super) issued: Mutex<u64>,
     pub(super) completed: AtomicU64,
+    /// The last operation that is on the stream or over. Written under the lock of `state`.
+    pub(super) started: AtomicU64,
+    /// The last operation given to the worker. Written under the lock of `state`.
+    pub(super) handed_over: AtomicU64,
     /// The first operation whose end was not seen, because the device was lost.
     pub(super) lost_from: AtomicU64,
     /// The last operation that found the staging memory taken. No more go on the stream until it
@@ -129,6 +133,8 @@ impl Timeline {
             generation: Generation::current(),
             issued: Mutex::new(0),
             completed: AtomicU64::new(0),
+            started: AtomicU64::new(0),
+            handed_over: AtomicU64::new(0),
             lost_from: AtomicU64::new(u64::MAX),
             ran_short: AtomicU64::new(0),
             retiring: Mutex::new(()),
@@ -192,7 +198,8 @@ impl Timeline {
         Ok(())
     }
 
-    fn wait_until_submitted(&self, number: u64) -> Result<Status> {
+    pub(super) fn wait_until_submitted(&self, number: u64) -> Result<Status> {
+        let mut lingered = false;
         while !self.is_done(number) {
             self.generation.check()?;
             let mut state = self.state.lock();
@@ -204,6 +211,11 @@ impl Timeline {
                 // A worker that stops for the exit wakes nobody.
                 Status::NotSubmitted if process::is_exiting() => {
                     drop(self.progress.wait_timeout(state, Duration::from_millis(1)));
+                }
+                Status::NotSubmitted if !lingered => {
+                    drop(state);
+                    Backoff::alert().linger(|| self.started.load(Ordering::Relaxed) >= number);
+                    lingered = true;
                 }
                 Status::NotSubmitted => {
                     state.waiters += 1;
@@ -271,16 +283,21 @@ impl Timeline {
     }
 
     fn advance(&self, mut state: MutexGuard<'_, State>, number: u64, due: &mut Due) {
-        self.completed.fetch_max(number, Ordering::Release);
+        if !self.is_done(number) {
+            self.completed.store(number, Ordering::Release);
+        }
         while let Some(entry) = state.callbacks.first_entry().filter(|entry| *entry.key() <= number)
         {
             due.0.extend(entry.remove());
         }
-        self.wake_waiters(&state);
+        self.note_started(&state, number);
     }
 
     #[inline]
-    pub(super) fn wake_waiters(&self, state: &State) {
+    pub(super) fn note_started(&self, state: &State, number: u64) {
+        if self.started.load(Ordering::Relaxed) < number {
+            self.started.store(number, Ordering::Release);
+        }
         // Notifying is a system call, even with nobody to hear it.
         if state.waiters > 0 {
             self.progress.notify_all();

@@ -6,7 +6,12 @@ use super::{
     Timeline,
     timeline::{State, Worker},
 };
-use crate::{device::Patience, process, sync};
+use crate::{
+    device::Patience,
+    process,
+    sync::{self, atomic::Ordering},
+    transfer::crew::Backoff,
+};
 
 const LINGER: Duration = Duration::from_secs(1);
 
@@ -30,8 +35,12 @@ impl Timeline {
         loop {
             let watched = state.closed || !state.callbacks.is_empty();
             if let Some(job) = state.backlog.pop_front() {
+                let last =
+                    state.backlog.is_empty().then(|| self.handed_over.load(Ordering::Relaxed));
                 drop(state);
-                process::in_background(|| self.perform(job));
+                process::in_background(|| self.perform(job, Patience::Idle));
+                // A caller who was waiting often has the next job ready at once.
+                Backoff::drowsy().linger(|| last != Some(self.handed_over.load(Ordering::Relaxed)));
             } else if let Some(oldest) =
                 state.flying.front().map(|flight| flight.last).filter(|_| watched)
             {

@@ -102,30 +102,23 @@ impl Transfer {
         Some(End::Scratch { domain: domain.sibling(device.pinned_slot), scratch })
     }
 
-    /// Copies a small borrowed source, so that the transfer can outlive the call. Says if it did.
-    pub(crate) unsafe fn detach_source(&mut self, link: &Link) -> bool {
-        let (len, tuning) = (self.layout.bytes(), &self.domain().device().tuning);
-        let on_heap = || {
-            let mut room = pages::reserve::<u8>(len).ok()?;
-            Some(End::Ram { address: room.as_mut_ptr() as usize, owner: Some(Arc::new(room)) })
-        };
-        let Some(copy) = (len <= tuning.detach_up_to)
-            .then(|| self.pinned_stand_in(link).or_else(on_heap))
-            .flatten()
-        else {
-            return false;
-        };
-        // SAFETY: the caller still borrows the source, and the copy is new memory of its size.
-        unsafe {
-            direct::copy(
-                [copy.spot(), self.ends[1].spot()],
-                &self.layout.whole().packing(Role::Dst),
-                tuning,
-            )
-        };
+    /// Moves a source in RAM, which is still alive, to `room`: new memory of its packed size.
+    unsafe fn replace_source(&mut self, room: End) {
+        let (window, tuning) =
+            (self.layout.whole().packing(Role::Dst), &self.domain().device().tuning);
+        // SAFETY: the caller's condition.
+        unsafe { direct::copy([room.spot(), self.ends[1].spot()], &window, tuning) };
         self.layout.pack(Role::Src);
-        self.ends[1] = copy;
-        true
+        self.ends[1] = room;
+    }
+
+    /// Copies a source in RAM, which is still alive, if that lets the stream of `link` take it.
+    #[inline]
+    pub(crate) unsafe fn pin_source(&mut self, link: &Link) {
+        if let Some(room) = self.pinned_stand_in(link) {
+            // SAFETY: the caller's condition, and the stand-in has the transfer's size.
+            unsafe { self.replace_source(room) };
+        }
     }
 
     /// Gives a read its destination: dense RAM that may never have been touched.
@@ -172,6 +165,21 @@ impl Work for Transfer {
             Plan::Direct if brief => Placement::Caller,
             _ => Placement::Worker,
         }
+    }
+
+    #[inline]
+    fn borrows(&self) -> bool {
+        matches!(self.ends[1], End::Ram { owner: None, .. })
+    }
+
+    unsafe fn detach(&mut self) -> bool {
+        let len = self.layout.bytes();
+        let small = len <= self.domain().device().tuning.detach_up_to;
+        let Some(Ok(mut room)) = small.then(|| pages::reserve::<u8>(len)) else { return false };
+        let address = room.as_mut_ptr() as usize;
+        // SAFETY: the source is alive, by the caller's condition, and the room is new.
+        unsafe { self.replace_source(End::Ram { address, owner: Some(Arc::new(room)) }) };
+        true
     }
 
     #[inline]

@@ -100,8 +100,7 @@ impl Drop for Dismiss {
         job.present.fetch_or(CLOSED, Ordering::AcqRel);
         let gone = || job.present.load(Ordering::Acquire) == CLOSED;
         // A helper has one piece left at most, which is shorter than falling asleep and waking.
-        let mut backoff = Backoff::alert();
-        while !gone() && backoff.stay_awake() {}
+        Backoff::alert().linger(gone);
         let mut ordered = job.latch.0.lock();
         while !gone() {
             ordered = job.latch.1.wait(ordered);
@@ -167,6 +166,11 @@ impl Backoff {
             _ => return false,
         }
         true
+    }
+
+    /// Stays awake a little while for `done`, since sleeping and waking takes tens of microseconds.
+    pub(crate) fn linger(mut self, done: impl Fn() -> bool) {
+        while !cfg!(memdom_model) && !done() && self.stay_awake() {}
     }
 
     pub(crate) fn wait(&mut self) {
