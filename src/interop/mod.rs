@@ -5,6 +5,12 @@ pub mod cuda;
 #[cfg(feature = "dlpack")]
 pub mod dlpack;
 mod host;
+#[cfg(feature = "mpi")]
+pub mod mpi;
+#[cfg(feature = "opencl")]
+mod opencl;
+#[cfg(all(test, feature = "testing"))]
+mod peers;
 
 use std::any::Any;
 

@@ -5,6 +5,12 @@ mod cuda;
 #[cfg(feature = "dlpack")]
 mod dlpack;
 mod host;
+#[cfg(feature = "mpi")]
+mod mpi;
+#[cfg(feature = "opencl")]
+mod opencl;
+#[cfg(feature = "cuda")]
+mod peers;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -13,9 +19,17 @@ use std::process::ExitCode;
 use libtest_mimic::Trial;
 
 fn main() -> ExitCode {
+    #[cfg(feature = "mpi")]
+    if let Some(code) = mpi::run_as_rank() {
+        return code;
+    }
     let mut trials = host::trials();
     #[cfg(feature = "cuda")]
-    trials.extend(cuda::trials());
+    trials.extend(cuda::trials().into_iter().chain(peers::trials()));
+    #[cfg(feature = "opencl")]
+    trials.extend(opencl::trials());
+    #[cfg(feature = "mpi")]
+    trials.extend(mpi::trials());
     #[cfg(feature = "dlpack")]
     trials.extend(dlpack::trials());
     let features = [("dlpack", cfg!(feature = "dlpack")), ("mpi", cfg!(feature = "mpi"))];

@@ -1,0 +1,236 @@
+//! Sending, receiving and broadcasting a range of any handle, over any MPI.
+//!
+//! MPI sees only host memory, in chunks of 4 MiB, so it need not know about GPUs and a message has
+//! no largest size. Memory that the host addresses goes in place. Other memory passes through two
+//! pinned chunks, so that the device's transfer overlaps the network's.
+//!
+//! Each call returns when its own part is done, and calls MPI only on the caller's thread, so
+//! `Threading::Funneled` is enough. A message is several of MPI's: both sides must use this module,
+//! and two threads must not use one rank and tag at once. When one side fails, the other gets an
+//! error or finishes, and is not left waiting. MPI's own errors go to MPI's error handler.
+//!
+//! ```
+//! use memdom::{Domain, mpi::mpi::{self, Threading, traits::Communicator}};
+//!
+//! let (universe, _) = mpi::initialize_with_threading(Threading::Funneled).expect("the first call");
+//! let world = universe.world();
+//! let mut handle = Domain::preferred()?.create(5)?;
+//! if world.rank() == 0 {
+//!     handle.write(0, b"hello")?;
+//! }
+//! memdom::mpi::broadcast(&mut handle, .., &world, 0)?;
+//! assert_eq!(handle.to_vec()?, b"hello");
+//! # Ok::<(), memdom::Error>(())
+//! ```
+
+mod chunks;
+
+use std::{io, ops::RangeBounds};
+
+pub use ::mpi;
+use chunks::{CHUNK, Chunks};
+use mpi::{Rank, Tag, collective::SystemOperation, topology::Process, traits::*};
+
+use crate::{
+    Error, MemoryHandle, Result,
+    backends::host::pages,
+    handle::{
+        piece::check_range,
+        request::{DESTINATION, SOURCE},
+    },
+};
+
+/// Every MPI takes the tags up to this one, and ends the process on a tag that it does not take.
+const LAST_TAG: Tag = 32767;
+
+/// A message starts with this word and its length. Then come its chunks, unless an empty one says
+/// that the sender has failed.
+const MAGIC: u64 = u64::from_be_bytes(*b"memdom 1");
+/// In place of a length, from a rank that failed before its first chunk.
+const FAILED: u64 = u64::MAX;
+
+fn other_failed() -> Error {
+    Error::io(io::Error::new(io::ErrorKind::ConnectionAborted, "another rank failed"))
+}
+
+fn process_of<C: Communicator>(communicator: &C, rank: Rank) -> Result<Process<'_>> {
+    let size = communicator.target_size();
+    if !(0..size).contains(&rank) {
+        return Err(Error::invalid(format!("there is no rank {rank} among {size}")));
+    }
+    Ok(communicator.process_at_rank(rank))
+}
+
+fn peer_of<C: Communicator>(communicator: &C, rank: Rank, tag: Tag) -> Result<Process<'_>> {
+    if !(0..=LAST_TAG).contains(&tag) {
+        return Err(Error::invalid(format!("the tag {tag} is not within 0..={LAST_TAG}")));
+    }
+    if rank == communicator.rank() && !communicator.test_inter() {
+        return Err(Error::invalid(format!("rank {rank} would wait for itself")));
+    }
+    process_of(communicator, rank)
+}
+
+/// Sends `range` to the rank `to`, which calls [`receive`]. It may block until that has begun.
+///
+/// A rank that does not exist or is the caller's own, and a tag outside `0..=32767`, are
+/// `InvalidArgument`, with nothing sent. After any other error, the receiver fails too.
+pub fn send(
+    handle: &MemoryHandle,
+    range: impl RangeBounds<usize>,
+    communicator: &impl Communicator,
+    to: Rank,
+    tag: Tag,
+) -> Result<()> {
+    let piece = handle.piece();
+    piece.checked("send", || {
+        let peer = peer_of(communicator, to, tag)?;
+        let chunks = check_range(SOURCE, range, piece.len)
+            .and_then(|range| Chunks::new("send", piece, range));
+        let len = chunks.as_ref().map_or(FAILED, |chunks| chunks.len() as u64);
+        peer.send_with_tag(&[MAGIC, len].map(u64::to_le_bytes).concat()[..], tag);
+        let sent = chunks?.drain(|chunk| {
+            // SAFETY: the chunk may be read during this call.
+            peer.send_with_tag(unsafe { &*chunk }, tag);
+            Ok(())
+        });
+        sent.inspect_err(|_| peer.send_with_tag::<[u8]>(&[], tag))
+    })
+}
+
+/// The part of a message that has not arrived.
+struct Incoming<'a> {
+    peer: Process<'a>,
+    tag: Tag,
+    left: u64,
+}
+
+impl<'a> Incoming<'a> {
+    fn start(peer: Process<'a>, tag: Tag) -> Result<Self> {
+        let foreign = || Error::invalid("the message did not come from `memdom::mpi::send`");
+        let mut header = [[0u8; 8]; 2];
+        // Receiving a longer message would end the process.
+        if peer.probe_with_tag(tag).count(u8::equivalent_datatype()) != 16 {
+            return Err(foreign());
+        }
+        peer.receive_into_with_tag(header.as_flattened_mut(), tag);
+        match header.map(u64::from_le_bytes) {
+            [MAGIC, FAILED] => Err(other_failed()),
+            [MAGIC, left] => Ok(Self { peer, tag, left }),
+            _ => Err(foreign()),
+        }
+    }
+
+    fn next_chunk(&mut self, room: &mut [u8]) -> Result<()> {
+        let status = self.peer.receive_into_with_tag(room, self.tag);
+        if usize::try_from(status.count(u8::equivalent_datatype())) != Ok(room.len()) {
+            self.left = 0;
+            return Err(other_failed());
+        }
+        self.left -= room.len() as u64;
+        Ok(())
+    }
+
+    /// Lets the sender finish, and keeps the next message apart from this one.
+    fn discard(&mut self) -> Result<()> {
+        let next = |left: u64| usize::try_from(left).map_or(CHUNK, |left| left.min(CHUNK));
+        let mut room = pages::reserve::<u8>(next(self.left))?;
+        while self.left > 0 {
+            room.resize(next(self.left), 0);
+            self.next_chunk(&mut room)?;
+        }
+        Ok(())
+    }
+}
+
+/// Overwrites `range` with what the rank `from` gives to [`send`].
+///
+/// The rank and the tag are checked as for [`send`]. A message of another length than the range is
+/// `InvalidArgument`: it is discarded, and nothing changes. The sender's failure is `Io`. A failure
+/// of either side after the message has begun spoils the range.
+pub fn receive(
+    handle: &mut MemoryHandle,
+    range: impl RangeBounds<usize>,
+    communicator: &impl Communicator,
+    from: Rank,
+    tag: Tag,
+) -> Result<()> {
+    let piece = handle.piece();
+    piece.checked("receive", || {
+        let mut message = Incoming::start(peer_of(communicator, from, tag)?, tag)?;
+        let received = check_range(DESTINATION, range, piece.len).and_then(|range| {
+            if range.len() as u64 != message.left {
+                return Err(Error::invalid(format!(
+                    "rank {from} sent {} bytes, and the range has {}",
+                    message.left,
+                    range.len()
+                )));
+            }
+            // SAFETY: the chunk is this call's to overwrite.
+            Chunks::new("receive", piece, range)?
+                .fill(|chunk| message.next_chunk(unsafe { &mut *chunk }))
+        });
+        received.inspect_err(|_| _ = message.discard())
+    })
+}
+
+/// The least and the greatest of all ranks' values.
+fn extremes(communicator: &impl Communicator, value: u64) -> [u64; 2] {
+    // The least of the negated values gives the greatest, in the same call.
+    let value = i64::try_from(value).unwrap_or(i64::MAX);
+    let mut least = [0i64; 2];
+    communicator.all_reduce_into(&[value, -value][..], &mut least[..], SystemOperation::min());
+    least.map(|value| if value.abs() == i64::MAX { FAILED } else { value.unsigned_abs() })
+}
+
+/// Overwrites `range` on every rank with that of `root`. All ranks call it, with the same root.
+///
+/// Ranges of different lengths are `InvalidArgument` on every rank, with nothing changed. When one
+/// rank fails, all that have chunks left stop with `Io`, and their ranges are spoiled if the
+/// message had begun. An intercommunicator is `Unsupported`.
+pub fn broadcast(
+    handle: &mut MemoryHandle,
+    range: impl RangeBounds<usize>,
+    communicator: &impl Communicator,
+    root: Rank,
+) -> Result<()> {
+    let (piece, is_root) = (handle.piece(), root == communicator.rank());
+    piece.checked("broadcast", || {
+        if communicator.test_inter() {
+            return Err(Error::unsupported("a broadcast needs an intracommunicator"));
+        }
+        let prepared = process_of(communicator, root).and_then(|root| {
+            let range = check_range(if is_root { SOURCE } else { DESTINATION }, range, piece.len)?;
+            Ok((root, Chunks::new("broadcast", piece, range)?))
+        });
+        let len = prepared.as_ref().map_or(FAILED, |(_, chunks)| chunks.len() as u64);
+        let (lengths, (root, chunks)) = (extremes(communicator, len), prepared?);
+        match lengths {
+            [_, FAILED] => return Err(other_failed()),
+            [least, most] if least != most => {
+                return Err(Error::invalid(format!(
+                    "the ranges have from {least} to {most} bytes"
+                )));
+            }
+            _ => {}
+        }
+
+        // Before each chunk, all ranks learn whether one of them has failed.
+        let mut left = chunks.len();
+        let wire = |chunk: *mut [u8]| {
+            if extremes(communicator, 0)[1] == FAILED {
+                left = 0;
+                return Err(other_failed());
+            }
+            // SAFETY: the handle is borrowed exclusively, and the root's chunk is only read.
+            root.broadcast_into(unsafe { &mut *chunk });
+            left -= chunk.len();
+            Ok(())
+        };
+        let outcome = if is_root { chunks.drain(wire) } else { chunks.fill(wire) };
+        if left > 0 {
+            extremes(communicator, FAILED);
+        }
+        outcome
+    })
+}

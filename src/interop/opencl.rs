@@ -1,0 +1,158 @@
+//! The caller's own OpenCL objects, as domains, queues and handles.
+
+use std::sync::{Arc, Weak};
+
+use cl3::types::{cl_command_queue, cl_context, cl_device_id, cl_mem};
+
+use crate::{
+    Domain, Error, Kind, MemoryHandle, Queue, Result,
+    backends::opencl::{OpenCl, adopt::RetainedQueue},
+    device::{Device, DeviceRef, Tuning, discover},
+    driver::{Driver, RawContext, RawStream},
+    handle::Piece,
+    kind::Api,
+    process::PerProcess,
+    queue::Timeline,
+    sync::Mutex,
+};
+
+/// The devices made from users' contexts, so that one context has one set of domains.
+#[derive(Default)]
+struct Adopted {
+    devices: Vec<Weak<Device>>,
+    count: usize,
+}
+
+fn driver_of(device: &Device) -> Option<&OpenCl> {
+    device.link.driver().backend().downcast_ref()
+}
+
+/// Before a domain is known, an error names the API.
+fn blame(error: Error) -> Error {
+    error.at("from_opencl", Kind::OpenCl.name(), None)
+}
+
+/// The objects must be live, or null.
+unsafe fn domain_in(raw: RawContext) -> Result<Domain> {
+    static ADOPTED: PerProcess<Mutex<Adopted>> = PerProcess::new();
+    let is_it = |device: &Device| driver_of(device).is_some_and(|driver| driver.works_in(raw));
+
+    let mut discovered = discover::listing(Api::OpenCl).devices.iter().flatten();
+    // After a fork, no context works.
+    if let Some(any) = discovered.clone().find(|device| !device.link.is_loaded()) {
+        any.link.check()?;
+    }
+    if let Some(device) = discovered.find(|device| is_it(device)) {
+        return Ok(Domain { device: DeviceRef::Discovered(device), slot: 0 });
+    }
+    let mut adopted = ADOPTED.get_or_init(Mutex::default).lock();
+    adopted.devices.retain(|device| device.strong_count() > 0);
+    let known = adopted.devices.iter().filter_map(Weak::upgrade).find(|device| is_it(device));
+    let device = match known {
+        Some(device) => device,
+        None => {
+            // SAFETY: the caller's condition.
+            let driver = unsafe { OpenCl::over(raw.context as _, raw.device as _) }?;
+            let (label, tuning) =
+                (format!("user{}", adopted.count), Tuning::for_device(driver.info()));
+            let device = Arc::new(Device::new(Arc::new(driver), &label, tuning));
+            adopted.count += 1;
+            adopted.devices.push(Arc::downgrade(&device));
+            device
+        }
+    };
+    Ok(Domain { device: DeviceRef::Private(device), slot: 0 })
+}
+
+impl Domain {
+    /// The buffers of `device` in the caller's `context`, which is retained for as long as anything
+    /// made from the domain lives. [`Domain::with_kind`] gives its pinned memory, SVM and USM.
+    ///
+    /// The same pair gives the same domain. It is named `opencl:user0` and so on, and neither
+    /// [`Domain::all`] nor [`Domain::open`] finds it.
+    ///
+    /// # Safety
+    ///
+    /// Both objects are live, and come from the ICD loader that memdom loads.
+    pub unsafe fn from_opencl(context: cl_context, device: cl_device_id) -> Result<Domain> {
+        let raw = RawContext { context: context as usize, device: device as usize };
+        // SAFETY: the caller's condition.
+        unsafe { domain_in(raw) }.map_err(blame)
+    }
+
+    /// The context and device of a domain of any OpenCL kind, for the caller's own programs and
+    /// queues. They live as long as the domain. For a handle's own object, see [`crate::Native`].
+    pub fn to_opencl(&self) -> Result<(cl_context, cl_device_id)> {
+        let raw = self.opencl_driver().and_then(Driver::open);
+        let raw = raw.map_err(|error| self.blame("to_opencl", error))?;
+        Ok((raw.context as _, raw.device as _))
+    }
+
+    fn opencl_driver(&self) -> Result<&OpenCl> {
+        self.device().link.check()?;
+        driver_of(self.device()).ok_or_else(|| Error::invalid("the domain is not one of OpenCL's"))
+    }
+}
+
+impl Queue {
+    /// A queue that works on the caller's in-order `queue`, which is retained. Its
+    /// [`domain`](Queue::domain) is that of [`Domain::from_opencl`].
+    ///
+    /// Each operation follows what is on `queue` already. One that the host has a part in may
+    /// reach it after the call has returned, so wait for the event before work that needs it.
+    ///
+    /// # Safety
+    ///
+    /// The queue is live, and comes from the ICD loader that memdom loads.
+    pub unsafe fn from_opencl(queue: cl_command_queue) -> Result<Queue> {
+        // SAFETY: the queue is live, and keeps its context and device so.
+        unsafe {
+            let (owner, raw) = RetainedQueue::new(queue).map_err(blame)?;
+            let domain = domain_in(raw).map_err(blame)?;
+            let (link, stream) = (&domain.device().link, RawStream(queue as usize));
+            Ok(Queue::with_timeline(&domain, Timeline::adopt(link, stream, Arc::new(owner))))
+        }
+    }
+}
+
+impl MemoryHandle {
+    /// A handle over the first `len` bytes of the caller's buffer, without a copy. The buffer is
+    /// retained, so the caller still releases their own reference. The handle's kind is `opencl`.
+    ///
+    /// A shorter buffer is `OutOfBounds`. An image, a buffer of another context than the domain's,
+    /// one with a flag that limits access, and one over a host pointer that is not a multiple of
+    /// 64, are `InvalidArgument`.
+    ///
+    /// # Safety
+    ///
+    /// 1. `mem` is live and not mapped, and its first `len` bytes have been written.
+    /// 2. The caller's work on it never overlaps the handle's calls, guards or queued work, unless
+    ///    a queue from [`Queue::from_opencl`] orders the two.
+    ///
+    /// ```
+    /// use memdom::{Domain, MemoryHandle};
+    /// use opencl3::{context::Context, device::Device, memory::*};
+    ///
+    /// if let Ok(any) = Domain::open("opencl") {
+    ///     let context = Context::from_device(&Device::new(any.to_opencl()?.1))?;
+    ///     let (flags, mut bytes) = (CL_MEM_READ_WRITE | CL_MEM_COPY_HOST_PTR, *b"theirs");
+    ///     // SAFETY: the objects are live, and only the handle uses the buffer.
+    ///     let handle = unsafe {
+    ///         let buffer = Buffer::<u8>::create(&context, flags, 6, bytes.as_mut_ptr().cast())?;
+    ///         let domain = Domain::from_opencl(context.get(), context.default_device())?;
+    ///         MemoryHandle::from_opencl(&domain, buffer.get(), 6)?
+    ///     };
+    ///     assert_eq!(handle.to_vec()?, b"theirs");
+    /// }
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub unsafe fn from_opencl(domain: &Domain, mem: cl_mem, len: usize) -> Result<MemoryHandle> {
+        // SAFETY: the buffer is live.
+        let memory =
+            domain.opencl_driver().and_then(|driver| unsafe { driver.adopt_buffer(mem, len) });
+        let memory = memory.map_err(|error| domain.blame("from_opencl", error))?;
+        let domain = domain.with_kind(Kind::OpenCl)?;
+        // SAFETY: the context and the size were checked, and the rest is the caller's condition.
+        Ok(MemoryHandle::from_piece(unsafe { Piece::adopt(&domain, memory, len) }))
+    }
+}

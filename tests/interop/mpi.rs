@@ -1,0 +1,209 @@
+//! Ranks on this machine: each case starts this program again under `mpiexec`.
+
+#[path = "../../examples/halo.rs"]
+#[expect(dead_code, reason = "the example's `main`")]
+mod halo;
+
+use std::process::{Command, ExitCode};
+
+use libtest_mimic::Trial;
+use memdom::{
+    Domain, Error, Kind, MemoryHandle,
+    mpi::{broadcast, receive, send},
+    testing::{Fault, Injector, Sandbox},
+};
+use mpi::{Threading, topology::SimpleCommunicator as World, traits::*};
+
+use crate::{
+    missing, random_bytes,
+    support::{Outcome, case},
+};
+
+/// Names the case that a rank is to run.
+const CASE: &str = "MEMDOM_TEST_MPI_CASE";
+const MIB: usize = 1 << 20;
+/// Three chunks, the last of them short.
+const LONG: usize = 9 * MIB + 3;
+
+type Body = fn(&World) -> Outcome;
+
+/// With the number of ranks.
+const CASES: [(&str, &str, Body); 6] = [
+    ("halo", "2", |world| {
+        halo::run(world, &if world.rank() == 0 { device() } else { Domain::host() })
+    }),
+    ("every_domain", "2", every_domain),
+    ("broadcast", "3", broadcasts),
+    ("past_2_gib", "2", past_2_gib),
+    ("refusals", "2", refusals),
+    ("failures", "2", failures),
+];
+
+pub fn trials() -> Vec<Trial> {
+    if Command::new("mpiexec").arg("--version").output().is_err() {
+        return vec![missing("mpi", "no mpiexec")];
+    }
+    CASES.map(|(name, ranks, _)| case(format!("mpi::{name}"), move || launch(name, ranks))).into()
+}
+
+fn launch(name: &str, ranks: &str) -> Outcome {
+    let output = Command::new("mpiexec")
+        .args(["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1", "-n", ranks])
+        .arg(std::env::current_exe()?)
+        // Whichever transport MPICH was built with stays on this machine.
+        .envs([("UCX_TLS", "self,sm"), ("FI_PROVIDER", "tcp"), ("FI_TCP_IFACE", "lo")])
+        .envs([(CASE, name), ("MPIEXEC_TIMEOUT", "200")])
+        .output()?;
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success(), "{text}");
+    assert_eq!(text.matches("rank passed").count().to_string(), ranks, "{text}");
+    Ok(())
+}
+
+/// Runs one rank of a case, if that is what this process is for.
+pub fn run_as_rank() -> Option<ExitCode> {
+    let name = std::env::var(CASE).ok()?;
+    let (_, _, body) = CASES.iter().find(|(known, ..)| *known == name)?;
+    let (universe, _) = mpi::initialize_with_threading(Threading::Funneled)?;
+    let outcome =
+        std::panic::catch_unwind(|| body(&World::world()).map_err(|error| eprintln!("{error}")));
+    if !matches!(outcome, Ok(Ok(()))) {
+        universe.world().abort(1);
+    }
+    println!("rank passed");
+    Some(ExitCode::SUCCESS)
+}
+
+/// Memory that passes through pinned chunks, if there is any.
+fn device() -> Domain {
+    Domain::open("cuda,opencl").unwrap_or_else(|_| Domain::host())
+}
+
+fn every_domain(world: &World) -> Outcome {
+    let (mut domains, other) = (Domain::all(), 1 - world.rank());
+    domains.rotate_left(usize::from(world.rank() == 1));
+    let long = random_bytes(LONG);
+    for (domain, data) in domains.iter().flat_map(|d| [0, 5, LONG].map(|len| (d, &long[..len]))) {
+        let mut handle = domain.create(data.len() + 10)?;
+        if world.rank() == 0 {
+            domain.queue()?.write(&mut handle, 3, data)?;
+            send(&handle, 3..3 + data.len(), world, other, 7)?;
+        } else {
+            receive(&mut handle, 9..9 + data.len(), world, other, 7)?;
+            assert!(handle.to_vec()? == [&[0; 9], data, &[0]].concat(), "{domain}");
+        }
+    }
+    Ok(())
+}
+
+fn broadcasts(world: &World) -> Outcome {
+    let domain =
+        [device(), Domain::host(), device().pinned()][usize::try_from(world.rank())?].clone();
+    for (root, len) in [(0, LONG), (1, LONG + 1), (2, 1), (0, 0)] {
+        let (data, mut handle) = (random_bytes(len), domain.create(len + 2)?);
+        if world.rank() == root {
+            handle.write(1, &data)?;
+        }
+        broadcast(&mut handle, 1..=len, world, root)?;
+        assert!(handle.to_vec()? == [&[0], &data[..], &[0]].concat());
+    }
+    Ok(())
+}
+
+fn past_2_gib(world: &World) -> Outcome {
+    const LEN: usize = 2048 * MIB + 4097;
+    let domain = if world.rank() == 0 { Domain::host() } else { device() };
+    let mut handle = domain.create(LEN).or_else(|_| Domain::host().create(LEN))?;
+    let marks = (0..LEN - 8).step_by(MIB + 1).chain([LEN - 8]);
+    if world.rank() == 0 {
+        marks.clone().try_for_each(|at| handle.write(at, &at.to_le_bytes()))?;
+        send(&handle, .., world, 1, 0)?;
+        return Ok(());
+    }
+    receive(&mut handle, .., world, 0, 0)?;
+    if handle.domain().kind() != Kind::Host {
+        assert!(domain.pinned().stats().peak <= 8 * MIB);
+    }
+    for at in marks {
+        assert_eq!(handle.map(at..at + 8)?[..], at.to_le_bytes());
+    }
+    Ok(())
+}
+
+macro_rules! fails {
+    ($variant:ident, $result:expr) => {{
+        let result = $result;
+        assert!(matches!(result, Err(Error::$variant { .. })), "{result:?}");
+    }};
+}
+
+/// The next message must not be taken for the rest of the last.
+fn still_in_step(world: &World) -> Outcome {
+    let mut handle = Domain::host().create_from(&[u8::from(world.rank() == 0); 2])?;
+    match world.rank() {
+        0 => send(&handle, ..1, world, 1, 0)?,
+        _ => receive(&mut handle, ..1, world, 0, 0)?,
+    }
+    broadcast(&mut handle, 1.., world, 0)?;
+    assert_eq!(handle.to_vec()?, [1, 1]);
+    Ok(())
+}
+
+fn refusals(world: &World) -> Outcome {
+    let (rank, mut handle) = (world.rank(), device().create(LONG)?);
+    handle.fill(.., &[u8::try_from(rank)?])?;
+    for (peer, tag) in [(2, 0), (-1, 0), (rank, 0), (1 - rank, -1), (1 - rank, i32::MAX)] {
+        fails!(InvalidArgument, send(&handle, .., world, peer, tag));
+        fails!(InvalidArgument, receive(&mut handle, .., world, peer, tag));
+    }
+    fails!(InvalidArgument, broadcast(&mut handle, .., world, 2));
+    fails!(InvalidArgument, broadcast(&mut handle, usize::try_from(rank)?.., world, 0));
+    if rank == 0 {
+        fails!(OutOfBounds, send(&handle, ..=LONG, world, 1, 0));
+        send(&handle, .., world, 1, 0)?;
+        send(&handle, .., world, 1, 0)?;
+        fails!(Io, broadcast(&mut handle, .., world, 0));
+        world.process_at_rank(1).send(&[0u8; 100][..]);
+    } else {
+        fails!(Io, receive(&mut handle, .., world, 0, 0));
+        fails!(InvalidArgument, receive(&mut handle, 1.., world, 0, 0));
+        fails!(OutOfBounds, receive(&mut handle, 1..=LONG, world, 0, 0));
+        fails!(OutOfBounds, broadcast(&mut handle, 1..=LONG, world, 0));
+        fails!(InvalidArgument, receive(&mut handle, ..100, world, 0, 0));
+        assert_eq!(world.process_at_rank(0).receive_vec::<u8>().0.len(), 100);
+    }
+    assert!(handle.to_vec()? == vec![u8::try_from(rank)?; LONG]);
+    still_in_step(world)
+}
+
+/// A handle of five chunks, whose device is lost a few driver calls from now.
+fn doomed() -> Result<MemoryHandle, Error> {
+    let injector = Injector::default();
+    let domain = Sandbox::new(&device()).inject(&injector).open();
+    let handle = domain.create_from(&vec![9; 20 * MIB])?;
+    // The pinned chunks come from the cache, so that the loss strikes a transfer.
+    drop([domain.pinned().create(4 * MIB)?, domain.pinned().create(4 * MIB)?]);
+    injector.arm(Fault::DeviceLost, 3);
+    Ok(handle)
+}
+
+fn failures(world: &World) -> Outcome {
+    if device().kind() == Kind::Host {
+        eprintln!("skipped: there is no device to lose");
+        return still_in_step(world);
+    }
+    if world.rank() == 0 {
+        fails!(DeviceLost, send(&doomed()?, .., world, 1, 0));
+        fails!(DeviceLost, receive(&mut doomed()?, .., world, 1, 0));
+        fails!(DeviceLost, broadcast(&mut doomed()?, .., world, 0));
+    } else {
+        let mut handle = device().create(20 * MIB)?;
+        fails!(Io, receive(&mut handle, .., world, 0, 0));
+        fails!(Io, handle.read(20 * MIB - 1, &mut [0]));
+        handle.fill(.., &[1])?;
+        send(&handle, .., world, 0, 0)?;
+        fails!(Io, broadcast(&mut handle, .., world, 0));
+        fails!(Io, handle.read(20 * MIB - 1, &mut [0]));
+    }
+    still_in_step(world)
+}

@@ -1,0 +1,221 @@
+//! A program of the opencl3 crate's, with its own context, queue, buffers and kernel.
+
+use std::ptr::null_mut;
+
+use libtest_mimic::Trial;
+use memdom::{Domain, Error, Kind, MemoryHandle, Queue};
+use opencl3::{
+    command_queue::{CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE, CommandQueue},
+    context::Context,
+    device::Device,
+    error_codes::ClError,
+    kernel::{ExecuteKernel, Kernel},
+    memory::*,
+    program::Program,
+    types::{CL_TRUE, cl_mem},
+};
+
+use crate::{
+    eventually, random_bytes,
+    support::{Outcome, case},
+};
+
+const LEN: usize = 4096;
+
+/// Slow enough that work which is out of order overtakes them.
+const SOURCE: &str = "
+kernel void slow_add(global uchar* bytes, ulong offset) {
+    volatile uint spin = 0;
+    if (get_global_id(0) == 0) while (spin < 20000) spin++;
+    bytes[offset + get_global_id(0)] += 1;
+}";
+
+struct User {
+    context: Context,
+    queue: CommandQueue,
+    domain: Domain,
+}
+
+impl User {
+    fn on(listed: &Domain) -> Result<Self, Box<dyn std::error::Error>> {
+        let context = Context::from_device(&Device::new(listed.to_opencl()?.1))?;
+        // SAFETY: both are live.
+        let domain = unsafe { Domain::from_opencl(context.get(), context.default_device()) }?;
+        Ok(Self { queue: queue_in(&context, 0)?, context, domain })
+    }
+
+    fn buffer(&self, flags: u64, data: &[u8]) -> Result<Buffer<u8>, ClError> {
+        let (flags, host) = (flags | CL_MEM_COPY_HOST_PTR, data.as_ptr().cast_mut().cast());
+        // SAFETY: the driver only reads the data.
+        unsafe { Buffer::create(&self.context, flags, data.len(), host) }
+    }
+
+    fn adopt(&self, mem: cl_mem, len: usize) -> Result<MemoryHandle, Error> {
+        // SAFETY: the buffers here are live and written, and each case orders its own work.
+        unsafe { MemoryHandle::from_opencl(&self.domain, mem, len) }
+    }
+
+    fn kernel(&self) -> Result<Kernel, Box<dyn std::error::Error>> {
+        let program = Program::create_and_build_from_source(&self.context, SOURCE, "")?;
+        Ok(Kernel::create(&program, "slow_add")?)
+    }
+
+    fn slow_add(&self, kernel: &Kernel, (mem, offset): (cl_mem, usize)) -> Outcome {
+        let (mut launch, offset) = (ExecuteKernel::new(kernel), offset as u64);
+        // SAFETY: each caller has `LEN` bytes from the offset on.
+        unsafe {
+            launch
+                .set_arg(&mem)
+                .set_arg(&offset)
+                .set_global_work_size(LEN)
+                .enqueue_nd_range(&self.queue)?;
+        }
+        Ok(())
+    }
+}
+
+#[allow(deprecated, reason = "its successor needs OpenCL 2.0")]
+fn queue_in(context: &Context, properties: u64) -> Result<CommandQueue, ClError> {
+    CommandQueue::create_default(context, properties)
+}
+
+pub fn trials() -> Vec<Trial> {
+    type Body = fn(&Domain, User) -> Outcome;
+    let cases: [(&str, Body); 5] = [
+        ("domains", domains),
+        ("adopted_buffer", adopted_buffer),
+        ("adopted_queue", adopted_queue),
+        ("exported_buffer", exported_buffer),
+        ("refusals", refusals),
+    ];
+    let devices = Domain::all().into_iter().filter(|domain| domain.kind() == Kind::OpenCl);
+    let on = |listed: Domain| {
+        cases.map(|(name, body)| {
+            let listed = listed.clone();
+            case(format!("opencl3::{name}::{listed}"), move || body(&listed, User::on(&listed)?))
+        })
+    };
+    devices.flat_map(on).collect()
+}
+
+fn domains(listed: &Domain, user: User) -> Outcome {
+    let (context, device) = listed.to_opencl()?;
+    // SAFETY: the objects are live.
+    unsafe {
+        assert_eq!(&Domain::from_opencl(context, device)?, listed);
+        assert_eq!(Domain::from_opencl(user.context.get(), device)?, user.domain);
+        assert_eq!(Queue::from_opencl(user.queue.get())?.domain(), &user.domain);
+    }
+    assert_ne!(&user.domain, listed);
+    assert_eq!(user.domain.to_opencl()?, (user.context.get(), device));
+
+    // The domain keeps the context alive.
+    let domain = user.domain.clone();
+    drop(user);
+    let data = random_bytes((2 << 20) + 1);
+    for &kind in Kind::ALL {
+        assert_eq!(domain.with_kind(kind).is_ok(), listed.with_kind(kind).is_ok());
+        if let Ok(domain) = domain.with_kind(kind) {
+            let there = listed.create_from(&data)?.to_domain(&domain)?;
+            assert!(there.to_domain(listed)?.to_vec()? == data, "{domain}");
+        }
+    }
+    Ok(())
+}
+
+fn adopted_buffer(_: &Domain, user: User) -> Outcome {
+    let mut model = random_bytes(LEN);
+    let buffer = user.buffer(CL_MEM_READ_WRITE, &model)?;
+    let mut handle = user.adopt(buffer.get(), LEN - 6)?;
+    assert!(handle.to_vec()? == model[..LEN - 6]);
+    handle.fill(1.., b"abc")?;
+    model[1..LEN - 6].copy_from_slice(&b"abc".repeat(1363));
+    // Growing must not take the rest of the buffer.
+    handle.resize(LEN)?;
+    assert_eq!(handle.map(LEN - 7..)?[..], *b"c\0\0\0\0\0\0");
+
+    let mut seen = vec![0; LEN];
+    // SAFETY: the read blocks, and stays within the buffer.
+    unsafe { user.queue.enqueue_read_buffer(&buffer, CL_TRUE, 0, &mut seen, &[]) }?;
+    assert!(seen == model);
+    assert!(eventually(|| buffer.reference_count().is_ok_and(|count| count == 1)));
+
+    let handle = user.adopt(buffer.get(), LEN)?;
+    assert!(user.adopt(buffer.get(), 0)?.is_empty());
+    drop((buffer, user));
+    assert!(handle.to_vec()? == model);
+    Ok(())
+}
+
+fn adopted_queue(_: &Domain, user: User) -> Outcome {
+    let (buffer, kernel) = (user.buffer(CL_MEM_READ_WRITE, &[0; LEN])?, user.kernel()?);
+    let mut handle = user.adopt(buffer.get(), LEN)?;
+    // SAFETY: the queue is live.
+    let queue = unsafe { Queue::from_opencl(user.queue.get()) }?;
+
+    user.slow_add(&kernel, (buffer.get(), 0))?;
+    assert_eq!(queue.read(&handle, ..)?.wait()?, [1; LEN]);
+    user.slow_add(&kernel, (buffer.get(), 0))?;
+    assert_eq!(queue.to_domain(&handle, &Domain::host())?.0.to_vec()?, [2; LEN]);
+    queue.fill(&mut handle, .., &[7])?.wait()?;
+    user.slow_add(&kernel, (buffer.get(), 0))?;
+    let download = queue.read(&handle, ..)?;
+    drop((queue, user));
+    assert_eq!(download.wait()?, [8; LEN]);
+    Ok(())
+}
+
+fn exported_buffer(_: &Domain, user: User) -> Outcome {
+    let kernel = user.kernel()?;
+    for domain in [user.domain.clone(), user.domain.pinned()] {
+        let mut head = domain.create(64 + LEN)?;
+        let mut tail = head.split_off(64)?;
+        domain.queue()?.fill(&mut tail, ..2, &[4])?;
+        let MemoryHandle::OpenCl(view) = &mut tail else { return Err("not a buffer".into()) };
+        let native = view.native_mut()?;
+        assert_eq!(native.context(), user.context.get());
+        user.slow_add(&kernel, (native.mem(), native.offset()))?;
+        user.queue.finish()?;
+        drop(native);
+        assert_eq!(head.to_vec()?, [0; 64], "{domain}");
+        assert!(tail.to_vec()? == [&[5; 2][..], &[1; LEN - 2]].concat(), "{domain}");
+    }
+    Ok(())
+}
+
+fn refusals(listed: &Domain, user: User) -> Outcome {
+    fn invalid<T: std::fmt::Debug>(result: Result<T, Error>) {
+        assert!(matches!(result, Err(Error::InvalidArgument { .. })), "{result:?}");
+    }
+    let buffer = user.buffer(CL_MEM_READ_WRITE, &[0; 100])?;
+    assert!(matches!(user.adopt(buffer.get(), 101), Err(Error::OutOfBounds { len: 100, .. })));
+    invalid(user.adopt(null_mut(), 0));
+    for flags in [CL_MEM_READ_ONLY, CL_MEM_WRITE_ONLY, CL_MEM_READ_WRITE | CL_MEM_HOST_NO_ACCESS] {
+        invalid(user.adopt(user.buffer(flags, &[0; 100])?.get(), 100));
+    }
+    invalid(Domain::host().to_opencl());
+
+    let device = user.context.default_device();
+    let others = Domain::all().into_iter().filter_map(|domain| domain.to_opencl().ok());
+    let mut words = [0u16; 64];
+    // SAFETY: the objects are live or null, and `words` outlives its buffer.
+    unsafe {
+        invalid(MemoryHandle::from_opencl(listed, buffer.get(), 100));
+        invalid(MemoryHandle::from_opencl(&Domain::host(), buffer.get(), 100));
+        let odd = words.as_mut_ptr().byte_add(1).cast();
+        invalid(
+            user.adopt(Buffer::<u8>::create(&user.context, CL_MEM_USE_HOST_PTR, 8, odd)?.get(), 8),
+        );
+        invalid(Domain::from_opencl(null_mut(), device));
+        invalid(Domain::from_opencl(user.context.get(), null_mut()));
+        for (_, other) in others.filter(|&(_, other)| other != device) {
+            invalid(Domain::from_opencl(user.context.get(), other));
+        }
+        invalid(Queue::from_opencl(null_mut()));
+        if let Ok(unordered) = queue_in(&user.context, CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE) {
+            invalid(Queue::from_opencl(unordered.get()));
+        }
+    }
+    assert_eq!(buffer.reference_count()?, 1);
+    Ok(())
+}
