@@ -182,7 +182,7 @@ fn bad_imports() -> Outcome {
 fn read_only() -> Outcome {
     static BYTES: [u8; 4] = *b"rom!";
     let export = || {
-        let tensor = Tensor::new(ReadOnly::from_owner(&BYTES), DLDataType::U8, &[4]);
+        let tensor = Tensor::new(ReadOnly::from_owner(&BYTES[..]), DLDataType::U8, &[4]);
         tensor.export_read_only().map_err(|(error, _)| error)
     };
     assert_eq!(export()?.flags(), DlpackFlags::READ_ONLY);

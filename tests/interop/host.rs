@@ -24,6 +24,7 @@ pub fn trials() -> Vec<Trial> {
     trials.extend(in_each_domain("host::odd_address", odd_address));
     trials.extend(in_each_domain("host::read_only_map", read_only_map));
     trials.extend(in_each_domain("host::import", import));
+    trials.extend(in_each_domain("host::import_among_neighbours", import_among_neighbours));
     trials
 }
 
@@ -141,11 +142,12 @@ fn import(domain: &Domain) -> Outcome {
     let address = map.as_ptr();
     let mut imported = domain.import(map)?;
     assert_eq!(imported.handle.domain(), domain);
-    // A buffer is mapped in place only where its device works in host RAM.
     let in_place = imported.handle.map(..)?.as_ptr() == address;
     match domain.kind() {
         Kind::Host | Kind::CudaPinned => assert!(!imported.copied && in_place),
-        Kind::OpenCl => assert!(imported.copied || in_place),
+        Kind::OpenCl if domain.report().capabilities.maps_in_place => {
+            assert!(!imported.copied && in_place)
+        }
         _ => assert!(imported.copied),
     }
     imported.handle.fill(64..128, b"ab")?;
@@ -160,5 +162,28 @@ fn import(domain: &Domain) -> Outcome {
     assert!(contents(&mut file)? == [if imported.copied { 1 } else { 2 }; 8192]);
 
     assert!(domain.import(Vec::new())?.handle.is_empty());
+    Ok(())
+}
+
+/// A driver pins whole pages, and heap memory shares its first and last with other data.
+fn import_among_neighbours(domain: &Domain) -> Outcome {
+    let model = random_bytes(40_000);
+    let mut heap = model.clone();
+    // SAFETY: the handles block in every call, and are dropped before the `Vec`.
+    let (before, rest) = unsafe { std::slice::from_raw_parts_mut(heap.as_mut_ptr(), heap.len()) }
+        .split_at_mut(10_001);
+    let (middle, rest) = rest.split_at_mut(10_000);
+    let (next, after) = rest.split_at_mut(100);
+    let imported = [domain.import(middle)?, domain.import(next)?];
+
+    let mut whole = domain.with_kind(Kind::Cuda).as_ref().unwrap_or(domain).create(model.len())?;
+    whole.write(0, before)?;
+    whole.copy_from(10_001, &imported[0].handle, ..)?;
+    whole.copy_from(20_001, &imported[1].handle, ..)?;
+    whole.write(20_101, after)?;
+    assert!(whole.to_vec()? == model);
+    whole.read(1, before)?;
+    whole.read(0, after)?;
+    assert!(*before == model[1..10_002] && *after == model[..after.len()]);
     Ok(())
 }

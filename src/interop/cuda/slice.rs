@@ -2,6 +2,7 @@
 
 use std::{
     any::Any,
+    marker::PhantomData,
     sync::{Arc, OnceLock},
 };
 
@@ -12,7 +13,13 @@ use cudarc::driver::{
 };
 
 use super::{Kept, domain_of, enter, order::Point, stream, translate};
-use crate::{Buffer, Domain, Error, Result, interop::adopt};
+use crate::{
+    Buffer, Domain, Error, Kind, Result,
+    driver::{Command, Place, RawStream, Then},
+    interop::adopt,
+    profile,
+    transfer::layout::Role,
+};
 
 mod sealed {
     /// Anybody can implement `DevicePtr`, with any pointer. Only cudarc's own types are trusted.
@@ -22,15 +29,19 @@ impl<T> sealed::Sealed for CudaSlice<T> {}
 impl<T> sealed::Sealed for CudaView<'_, T> {}
 impl<T> sealed::Sealed for CudaViewMut<'_, T> {}
 
+#[expect(clippy::cast_possible_truncation, reason = "unified addresses fit a pointer")]
+fn address(pointer: CUdeviceptr) -> usize {
+    pointer as usize
+}
+
 /// `len` items at `pointer` must be device memory of `domain`, as [`adopt`] requires.
 unsafe fn buffer_over<T: Pod>(
     domain: &Domain,
     (pointer, len): (CUdeviceptr, usize),
     owner: Box<dyn Any + Send + Sync>,
 ) -> Result<Buffer<T>> {
-    #[expect(clippy::cast_possible_truncation, reason = "unified addresses fit a pointer")]
     // SAFETY: the caller's condition.
-    let handle = unsafe { adopt(domain, pointer as usize, len * size_of::<T>(), owner) };
+    let handle = unsafe { adopt(domain, address(pointer), len * size_of::<T>(), owner) };
     Buffer::from_handle(handle).map_err(|(error, _)| error)
 }
 
@@ -39,28 +50,57 @@ fn check_waits(stream: &CudaStream) -> Result<()> {
     translate("a call of cudarc's", stream.context().check_err())
 }
 
-/// Runs a blocking transfer on memory that `borrow` lends, once cudarc's work on it has ended.
-fn borrowed<'s, T: Pod, R>(
-    operation: &'static str,
-    (stream, len): (&'s CudaStream, usize),
-    borrow: impl FnOnce() -> (CUdeviceptr, SyncOnDrop<'s>),
-    transfer: impl FnOnce(Buffer<T>) -> Result<R>,
-) -> Result<R> {
-    let domain = domain_of(operation, stream.context())?;
-    let link = &domain.device().link;
-    let run = || {
-        let _entered = enter(link)?;
-        stream::check(&domain, stream)?;
-        let (pointer, _tracked) = borrow();
-        check_waits(stream)?;
+/// A slice's memory, for one transfer. Only the work on `stream` may still use it.
+struct Borrowed<'a, T> {
+    domain: &'a Domain,
+    stream: RawStream,
+    pointer: CUdeviceptr,
+    len: usize,
+    items: PhantomData<T>,
+}
+
+impl<T: Pod> Borrowed<'_, T> {
+    fn with<'s, R>(
+        operation: &'static str,
+        (stream, len): (&'s CudaStream, usize),
+        borrow: impl FnOnce() -> (CUdeviceptr, SyncOnDrop<'s>),
+        transfer: impl FnOnce(Borrowed<'_, T>) -> Result<R>,
+    ) -> Result<R> {
+        let domain = &domain_of(operation, stream.context())?;
+        let run = || {
+            let _entered = enter(&domain.device().link)?;
+            stream::check(domain, stream)?;
+            let (pointer, _tracked) = borrow();
+            check_waits(stream)?;
+            let stream = stream::raw(stream);
+            transfer(Borrowed { domain, stream, pointer, len, items: PhantomData })
+        };
+        run().map_err(|error| domain.blame(operation, error))
+    }
+
+    fn into_buffer(self) -> Result<Buffer<T>> {
         // SAFETY: the stream is live and of this context. After it, the memory is free for the
         // access that was borrowed, and the buffer ends with the transfer.
         unsafe {
-            link.drain(stream::raw(stream))?;
-            transfer(buffer_over(&domain, (pointer, len), Box::new(()))?)
+            self.domain.device().link.drain(self.stream)?;
+            buffer_over(self.domain, (self.pointer, self.len), Box::new(()))
         }
-    };
-    run().map_err(|error| domain.blame(operation, error))
+    }
+
+    /// Copies valid items that are too few to stage on the stream itself, which saves a wait.
+    /// Says if it did. `host` is the end with the given role, and is borrowed for the call.
+    fn copy_few(&self, offset: usize, (host, role): (*const [T], Role)) -> Result<bool> {
+        let (len, device) = (host.len() * size_of::<T>(), self.domain.device());
+        let fits = offset <= self.len && host.len() <= self.len - offset;
+        if !fits || len == 0 || len >= device.tuning.stage_from || profile::is_observed() {
+            return Ok(false);
+        }
+        let on_device = Place::new(Kind::Cuda, address(self.pointer)).add(offset * size_of::<T>());
+        let [dst, src] = role.pair(Place::new(Kind::Host, host.cast::<u8>() as usize), on_device);
+        let (link, copy) = (&device.link, Command::Copy { dst, src, len });
+        // SAFETY: the range was checked, the stream orders it, and the call waits.
+        link.watch(unsafe { link.driver().submit(self.stream, copy, Then::Wait) }).map(|_| true)
+    }
 }
 
 /// memdom's downloads, for a `CudaSlice` or a view that stays cudarc's.
@@ -70,14 +110,19 @@ fn borrowed<'s, T: Pod, R>(
 pub trait FastRead<T: Pod>: DevicePtr<T> + sealed::Sealed {
     /// Fills `out` with the items from `offset` on.
     fn fast_read(&self, offset: usize, out: &mut [T]) -> Result<()> {
-        let (stream, read) = (self.stream(), |items: Buffer<T>| items.read(offset, out));
-        borrowed("fast_read", (stream, self.len()), || self.device_ptr(stream), read)
+        let (stream, borrow) = (self.stream(), || self.device_ptr(self.stream()));
+        Borrowed::with("fast_read", (stream, self.len()), borrow, |items| {
+            let done = items.copy_few(offset, (&raw mut *out, Role::Dst))?;
+            if done { Ok(()) } else { items.into_buffer()?.read(offset, out) }
+        })
     }
 
     /// All the items, in a new `Vec`.
     fn fast_to_vec(&self) -> Result<Vec<T>> {
-        let (stream, read) = (self.stream(), |items: Buffer<T>| items.to_vec());
-        borrowed("fast_to_vec", (stream, self.len()), || self.device_ptr(stream), read)
+        let (stream, borrow) = (self.stream(), || self.device_ptr(self.stream()));
+        Borrowed::with("fast_to_vec", (stream, self.len()), borrow, |items| {
+            items.into_buffer()?.to_vec()
+        })
     }
 }
 
@@ -100,8 +145,11 @@ pub trait FastWrite<T: Pod>: DevicePtrMut<T> + sealed::Sealed {
     /// cudarc tracks, and returns when the items have landed.
     fn fast_write(&mut self, offset: usize, data: &[T]) -> Result<()> {
         let (stream, len) = (self.stream().clone(), self.len());
-        let write = |mut items: Buffer<T>| items.write(offset, data);
-        borrowed("fast_write", (&stream, len), || self.device_ptr_mut(&stream), write)
+        let write = |items: Borrowed<'_, T>| {
+            let done = items.copy_few(offset, (data, Role::Src))?;
+            if done { Ok(()) } else { items.into_buffer()?.write(offset, data) }
+        };
+        Borrowed::with("fast_write", (&stream, len), || self.device_ptr_mut(&stream), write)
     }
 }
 
