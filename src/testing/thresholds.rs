@@ -42,6 +42,8 @@ impl Thresholds {
             helper_kernels: tuning.helper_kernels && self != Self::NoKernels,
             parallel_from: 3000,
             streaming_from: 5000,
+            streaming_in_from: 1200,
+            streaming_out_from: 2500,
             map_from: 900,
             stage_from: eager(500),
             kernel_from: eager(700),
@@ -101,6 +103,8 @@ fn sizes(tuning: &Tuning) -> Vec<usize> {
     vec![
         tuning.parallel_from,
         tuning.streaming_from,
+        tuning.streaming_in_from,
+        tuning.streaming_out_from,
         tuning.map_from,
         tuning.stage_from,
         tuning.kernel_from,
