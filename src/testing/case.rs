@@ -58,6 +58,7 @@ pub(super) enum Action {
     Transfer(Verb, Sketch),
     Handle(HandleAction),
     Queue(QueueAction),
+    Launch(Sketch),
     Mirror(Size, Vec<(MirrorAction, Sketch)>),
 }
 
@@ -213,6 +214,7 @@ fn step(forgets: bool) -> impl Strategy<Value = Step> {
         36 => (verb(forgets), Sketch::strategy()).prop_map(|(verb, at)| Action::Transfer(verb, at)).boxed(),
         10 => handle_action(forgets).prop_map(Action::Handle).boxed(),
         10 => queue_action(forgets).prop_map(Action::Queue).boxed(),
+        3 => Sketch::strategy().prop_map(Action::Launch).boxed(),
         1 => (Size::strategy(), edits).prop_map(|(len, edits)| Action::Mirror(len, edits)).boxed(),
     ];
     // Of two domains, the first has the even slots, so most copies go to it from the second.

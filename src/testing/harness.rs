@@ -34,7 +34,7 @@ pub struct Harness {
     pub(super) domains: Vec<Domain>,
     pub(super) thresholds: Vec<Thresholds>,
     pub(super) seed: u64,
-    pub(super) forgets: bool,
+    forgets: bool,
     cases: u64,
     rigs: [OnceLock<Arc<Rig>>; Thresholds::ALL.len()],
 }
@@ -55,6 +55,7 @@ pub struct Failure {
     pub calls: Vec<String>,
     /// What went wrong.
     pub problem: String,
+    forgets: bool,
     hung: bool,
 }
 
@@ -115,8 +116,17 @@ impl Harness {
             Verdict::Disagreed(problem) => (problem, false),
             Verdict::Hung(problem) => (problem, true),
         };
-        let (domains, case) = (self.domains.clone(), case.clone());
-        Err(Box::new(Failure { domains, thresholds, seed: None, case, calls, problem, hung }))
+        let (domains, case, forgets) = (self.domains.clone(), case.clone(), self.forgets);
+        Err(Box::new(Failure {
+            domains,
+            thresholds,
+            seed: None,
+            case,
+            calls,
+            problem,
+            forgets,
+            hung,
+        }))
     }
 
     /// Draws and checks the cases, and returns how many calls they made. It stops at the first
@@ -179,10 +189,11 @@ impl fmt::Display for Failure {
         writeln!(f, "a case over {} failed under {thresholds} thresholds:", names(&self.domains))?;
         self.calls.iter().try_for_each(|call| writeln!(f, "    {call}"))?;
         write!(f, "in the last call, {problem}")?;
+        let rest = if self.forgets { "" } else { ".forgets(false)" };
         self.seed.map_or(Ok(()), |seed| {
             write!(
                 f,
-                "\nto replay it: .thresholds(&[Thresholds::{thresholds}]).seed({seed}).cases(1)"
+                "\nto replay it: .thresholds(&[Thresholds::{thresholds}]).seed({seed}).cases(1){rest}"
             )
         })
     }

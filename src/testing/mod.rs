@@ -16,6 +16,7 @@ mod model;
 mod required;
 mod sandbox;
 mod shape;
+mod soak;
 mod stall;
 mod thresholds;
 mod witness;
@@ -30,6 +31,7 @@ pub use required::missing_required;
 #[cfg(test)]
 pub(crate) use sandbox::Interceptor;
 pub use sandbox::Sandbox;
+pub use soak::{Gauge, Soak, SoakReport};
 pub use stall::Stall;
 pub use thresholds::Thresholds;
 pub use witness::witness;

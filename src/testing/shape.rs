@@ -139,7 +139,8 @@ impl Sketch {
         Some(self.spoil(run, [len; 2])).filter(|spoiled| spoiled.len == run.len).unwrap_or(run)
     }
 
-    fn run(&self, lens: [usize; 2], ruler: &Ruler) -> Run {
+    /// A valid run, whatever the form and the flaw.
+    pub(super) fn run(&self, lens: [usize; 2], ruler: &Ruler) -> Run {
         let len = ruler.measure(self.len, lens[DST].min(lens[SRC]));
         Run { at: [DST, SRC].map(|side| ruler.measure(self.offsets[side], lens[side] - len)), len }
     }

@@ -5,6 +5,8 @@
 #[cfg(feature = "ndarray")]
 mod arrays;
 mod can_fail;
+#[cfg(feature = "cli")]
+mod command;
 mod items;
 #[path = "../support/mod.rs"]
 mod support;
@@ -43,6 +45,8 @@ fn main() -> ExitCode {
     #[cfg(feature = "ndarray")]
     trials.extend(arrays::trials());
     trials.extend(can_fail::trials());
+    #[cfg(feature = "cli")]
+    trials.extend(command::trials());
     trials.extend(items::trials());
     support::run(trials)
 }

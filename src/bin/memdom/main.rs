@@ -1,3 +1,116 @@
-//! Entry point.
+//! The `memdom` command: what this machine has, whether it agrees, and how fast it is.
 
-fn main() {}
+mod bench;
+mod check;
+mod info;
+mod soak;
+
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use clap::{Parser, Subcommand};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use memdom::Domain;
+
+/// Lists, checks and times the memory domains of this machine.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Exit status: 0 if all is well, 1 if a check failed, 2 on an error."
+)]
+struct Arguments {
+    /// Only these domains, such as `host,cuda,opencl:1`. A name without a number means every
+    /// device that has that kind
+    #[arg(long, short, global = true, value_delimiter = ',', value_name = "NAMES")]
+    domains: Vec<String>,
+    /// Print one JSON object in place of the text
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// List the backends and the domains, and say what is missing
+    Info,
+    /// Hold random operations in every domain, and between every pair, to a model
+    Check(check::Options),
+    /// Time writes, reads and copies between every pair, and name each route
+    Bench(bench::Options),
+}
+
+/// What a command found, in both forms.
+struct Findings {
+    text: String,
+    json: serde_json::Value,
+    passed: bool,
+}
+
+type Outcome<T = Findings> = Result<T, Box<dyn std::error::Error>>;
+
+/// In the order of the names, which decides a pair's cases.
+fn select(names: &[String]) -> memdom::Result<Vec<Domain>> {
+    let mut selected = if names.is_empty() { Domain::all() } else { Vec::new() };
+    for name in names {
+        let (best, numbered) = (Domain::open(name)?, name.contains(':'));
+        for domain in Domain::all() {
+            let named = if numbered { domain == best } else { domain.kind() == best.kind() };
+            if named && !selected.contains(&domain) {
+                selected.push(domain);
+            }
+        }
+    }
+    Ok(selected)
+}
+
+/// On standard error, and only if that is a terminal.
+fn progress_bar(len: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} {elapsed} {msg}");
+    let style = style.unwrap_or_else(|_| ProgressStyle::default_bar());
+    ProgressBar::new(len).with_style(style).with_finish(ProgressFinish::AndClear)
+}
+
+/// Lines with each column as wide as its widest cell.
+fn table(rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let rows: Vec<_> = rows.into_iter().collect();
+    let width = |column| rows.iter().filter_map(|row| row.get(column)).map(String::len).max();
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().enumerate();
+        let padded = cells.map(|(column, cell)| format!("{cell:0$}  ", width(column).unwrap_or(0)));
+        padded.collect::<String>().trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(line).collect()
+}
+
+fn row<const N: usize>(cells: [&dyn ToString; N]) -> Vec<String> {
+    cells.map(ToString::to_string).into()
+}
+
+fn run(arguments: Arguments) -> Outcome<bool> {
+    let domains = select(&arguments.domains)?;
+    let findings = match arguments.command {
+        Command::Info => info::run(&domains),
+        Command::Check(options) => check::run(domains, &options)?,
+        Command::Bench(options) => bench::run(&domains, &options)?,
+    };
+    let output = if arguments.json { format!("{:#}\n", findings.json) } else { findings.text };
+    match io::stdout().write_all(output.as_bytes()) {
+        // A reader such as `head` has seen enough.
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(findings.passed),
+    }
+}
+
+fn main() -> ExitCode {
+    match run(Arguments::parse()) {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            _ = writeln!(io::stderr(), "error: {error}");
+            ExitCode::from(2)
+        }
+    }
+}

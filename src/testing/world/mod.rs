@@ -2,6 +2,7 @@
 
 mod face;
 mod handles;
+mod launches;
 mod mirror;
 mod queues;
 mod transfers;
@@ -64,6 +65,7 @@ pub(super) fn play(rig: &Rig, case: &Case, journal: &Journal) -> Result<(), Stri
         Action::Transfer(verb, sketch) => world.transfer(step, *verb, *sketch),
         Action::Handle(action) => world.act_on_handle(step, *action),
         Action::Queue(action) => world.act_on_queue(step.queue, *action),
+        Action::Launch(sketch) => world.launch(step, sketch),
         Action::Mirror(len, edits) => world.mirror(step, *len, edits),
     });
     let audited = played.and_then(|()| world.audit_handles()).and_then(|()| world.audit_queues());

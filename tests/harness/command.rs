@@ -1,0 +1,150 @@
+//! The `memdom` command, as a user runs it.
+
+use std::{
+    error::Error,
+    process::{Command, Stdio},
+};
+
+use libtest_mimic::Trial;
+use memdom::{Domain, Kind};
+use serde_json::Value;
+
+use crate::support::{Outcome, case, skipped};
+
+/// Cargo puts the command one folder above this program, and a bundle puts it beside.
+fn memdom(arguments: &str) -> Result<Command, Box<dyn Error>> {
+    let (this, name) =
+        (std::env::current_exe()?, format!("memdom{}", std::env::consts::EXE_SUFFIX));
+    let found = this.ancestors().skip(1).take(2).map(|it| it.join(&name)).find(|it| it.is_file());
+    let mut command = Command::new(found.ok_or("the command is not built")?);
+    command.args(arguments.split(' ')).env_remove("MEMDOM_REQUIRE");
+    Ok(command)
+}
+
+/// What it prints, on both streams, if it ends with `status`.
+fn text(command: &mut Command, status: i32) -> Result<String, Box<dyn Error>> {
+    let output = command.output()?;
+    let text = String::from_utf8([output.stdout, output.stderr].concat())?;
+    assert_eq!(output.status.code(), Some(status), "{command:?}: {text}");
+    Ok(text)
+}
+
+fn json(command: &mut Command, status: i32) -> Result<Value, Box<dyn Error>> {
+    Ok(serde_json::from_str(&text(command.arg("--json").stderr(Stdio::inherit()), status)?)?)
+}
+
+fn column<'a>(list: &'a Value, key: &str) -> Vec<&'a Value> {
+    list.as_array().into_iter().flatten().map(|item| &item[key]).collect()
+}
+
+fn info_lists_the_domains() -> Outcome {
+    let names: Vec<_> = Domain::all().iter().map(Domain::to_string).collect();
+    assert_eq!(column(&json(&mut memdom("info")?, 0)?["domains"], "name"), Vec::from_iter(&names));
+    let text = text(&mut memdom("info")?, 0)?;
+    assert!(names.iter().all(|name| text.contains(name)), "{text}");
+    let filtered = json(&mut memdom("info --domains HOST,host")?, 0)?;
+    assert_eq!(column(&filtered["domains"], "name"), ["host"]);
+    Ok(())
+}
+
+fn works_without_drivers() -> Outcome {
+    let empty = tempfile::tempdir()?;
+    let bare = |arguments| {
+        let mut command = memdom(arguments)?;
+        command.env("OCL_ICD_VENDORS", empty.path()).env_remove("OCL_ICD_FILENAMES");
+        command.env("CUDA_VISIBLE_DEVICES", "");
+        Ok::<_, Box<dyn Error>>(command)
+    };
+    let backends = &json(&mut bare("info")?, 0)?["backends"];
+    assert_eq!(column(backends, "available"), [true, false, false, false, false]);
+    let checked = text(&mut bare("check --cases 5")?, 0)?;
+    assert!(checked.contains("1 of 1 pairs agree") && checked.contains("not checked: cuda"));
+    assert!(text(&mut bare("bench --size 4KiB")?, 0)?.contains("direct"));
+    assert!(text(&mut bare("check --domains cuda")?, 2)?.contains("unavailable"));
+    assert!(
+        text(bare("check --cases 1")?.env("MEMDOM_REQUIRE", "opencl"), 1)?.contains("REQUIRED")
+    );
+    Ok(())
+}
+
+fn bad_arguments_are_refused() -> Outcome {
+    for (arguments, complaint) in [
+        ("info --domains cudda", "cuda-managed"),
+        ("check --cases 0", "--cases"),
+        ("check --threads 0", "--threads"),
+        ("check --duration NaN", "seconds"),
+        ("check --thresholds tiny", "Staged"),
+        ("bench --size 0", "one byte"),
+        ("bench --size lots", "--size"),
+        ("bench --domains host --size 15EiB", "past the limit"),
+    ] {
+        let text = text(&mut memdom(arguments)?, 2)?;
+        assert!(text.contains(complaint), "{arguments}: {text}");
+    }
+    Ok(())
+}
+
+fn closed_pipe_is_quiet() -> Outcome {
+    let (reader, writer) = std::io::pipe()?;
+    drop(reader);
+    assert_eq!(text(memdom("bench -d host --size 1")?.stdout(writer), 0)?, "");
+    Ok(())
+}
+
+fn soak_counts_and_watches() -> Outcome {
+    let report = json(&mut memdom("check --operations 3000 --threads 3")?, 0)?;
+    assert!(report["operations"].as_u64() >= Some(3000), "{report}");
+    assert!(column(&report["gauges"], "name").iter().any(|&name| name == "driver events"));
+    assert!(text(&mut memdom("check -d host --duration 0.1")?, 0)?.contains("operations agree"));
+    Ok(())
+}
+
+fn check_and_bench_cross_every_pair(device: &Domain) -> Outcome {
+    let report = json(&mut memdom(&format!("check -d {device},host --cases 2"))?, 0)?;
+    let name = device.to_string();
+    assert_eq!(column(&report["pairs"], "source"), [&name, "host", &name, "host"]);
+    assert!(column(&report["pairs"], "operations").iter().all(|count| count.as_u64() > Some(0)));
+
+    let results =
+        &json(&mut memdom(&format!("bench -d {device},host --size 100001"))?, 0)?["results"];
+    assert_eq!(column(results, "operation"), ["write", "read", "copy", "copy"].repeat(2));
+    assert_eq!(results[3]["route"], device.route_from(&Domain::host(), 100_001).to_string());
+    assert!(column(results, "seconds").iter().all(|seconds| seconds.as_f64() > Some(0.0)));
+    Ok(())
+}
+
+fn disagreement_fails_and_replays(device: &Domain) -> Outcome {
+    let check = format!("check -d {device} --thresholds staged --plant-defect");
+    let report = json(&mut memdom(&check)?, 1)?;
+    let replay = report["pairs"][0]["failure"]["replay"].as_str().ok_or("there is no replay")?;
+    let replay = replay.trim_start_matches("memdom ");
+    let text = text(memdom(replay)?.arg("--plant-defect"), 1)?;
+    assert!(text.contains("FAIL") && text.contains("at offset"), "{text}");
+    assert_eq!(json(&mut memdom(replay)?, 0)?["passed"], true);
+    Ok(())
+}
+
+pub fn trials() -> Vec<Trial> {
+    let mut trials = vec![
+        case("command::info_lists_the_domains", info_lists_the_domains),
+        case("command::works_without_drivers", works_without_drivers),
+        case("command::bad_arguments_are_refused", bad_arguments_are_refused),
+        case("command::closed_pipe_is_quiet", closed_pipe_is_quiet),
+        case("command::soak_counts_and_watches", soak_counts_and_watches),
+    ];
+    let device =
+        Domain::all().into_iter().rfind(|it| matches!(it.kind(), Kind::OpenCl | Kind::Cuda));
+    for (name, body) in [
+        (
+            "command::check_and_bench_cross_every_pair",
+            check_and_bench_cross_every_pair as fn(&_) -> _,
+        ),
+        ("command::disagreement_fails_and_replays", disagreement_fails_and_replays),
+    ] {
+        trials.push(match device.clone() {
+            Some(device) => case(name, move || body(&device)),
+            None => skipped(name, "there is no device"),
+        });
+    }
+    trials
+}
