@@ -59,6 +59,7 @@ struct State {
     calls: usize,
     /// The fault, and the count of calls at which it strikes.
     plan: Option<(Fault, usize)>,
+    polling: bool,
     strikes: usize,
     hid_an_end: bool,
     lost: bool,
@@ -81,6 +82,7 @@ impl Injector {
     /// Lets `spared` more calls through, and fails the next. Releases never fail, nor count.
     pub fn arm(&self, fault: Fault, spared: usize) {
         let mut state = self.0.lock();
+        state.polling = false;
         state.plan = Some((fault, state.calls.saturating_add(spared)));
     }
 
@@ -89,7 +91,7 @@ impl Injector {
         self.0.lock().plan = None;
     }
 
-    /// How many calls were made so far, failed ones included.
+    /// How many calls were made so far, failed ones included. A run of polls counts as one.
     pub fn calls(&self) -> usize {
         self.0.lock().calls
     }
@@ -113,7 +115,12 @@ impl Injector {
 
 impl State {
     fn admit(&mut self, call: Call) -> Result<()> {
+        // How often a fence is polled depends on timing alone, so a run of polls counts once.
+        let was_polling = std::mem::replace(&mut self.polling, call == Call::Poll);
         let number = self.calls;
+        if was_polling && self.polling && !self.lost {
+            return Ok(());
+        }
         self.calls += 1;
         let exhausted = match self.plan.filter(|&(_, first)| number >= first) {
             Some((Fault::Exhaustion, first)) => number == first,

@@ -1,3 +1,70 @@
-//! Entry point.
+//! The contract, point by point, and the faults that users of such libraries meet, in every domain.
 
-fn main() {}
+#[macro_use]
+mod cases;
+#[path = "../support/mod.rs"]
+mod support;
+
+mod bytes;
+mod child;
+#[cfg(feature = "cuda")]
+mod cuda;
+#[cfg(target_os = "linux")]
+mod drivers;
+mod errors;
+mod events;
+mod files;
+mod injection;
+mod kernel;
+mod large;
+mod lifetimes;
+mod maps;
+mod names;
+mod pools;
+#[cfg(target_os = "linux")]
+mod process;
+mod queues;
+mod scenarios;
+mod shapes;
+
+use std::process::ExitCode;
+
+const CHILDREN: &[&[child::Program]] = &[
+    #[cfg(feature = "cuda")]
+    cuda::CHILDREN,
+    #[cfg(target_os = "linux")]
+    drivers::CHILDREN,
+    large::CHILDREN,
+    names::CHILDREN,
+    pools::CHILDREN,
+    #[cfg(target_os = "linux")]
+    process::CHILDREN,
+];
+
+fn main() -> ExitCode {
+    if let Some(code) = child::serve(CHILDREN) {
+        return code;
+    }
+    let groups = [
+        bytes::cases(),
+        shapes::cases(),
+        names::cases(),
+        maps::cases(),
+        queues::cases(),
+        events::cases(),
+        lifetimes::cases(),
+        pools::cases(),
+        files::cases(),
+        #[cfg(target_os = "linux")]
+        process::cases(),
+        #[cfg(target_os = "linux")]
+        drivers::cases(),
+        #[cfg(feature = "cuda")]
+        cuda::cases(),
+        large::cases(),
+        // Last, because a lost device closes the short paths for the whole process.
+        errors::cases(),
+        injection::cases(),
+    ];
+    support::run(groups.into_iter().flatten().collect())
+}

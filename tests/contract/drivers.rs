@@ -1,0 +1,121 @@
+//! Drivers that are missing, stubs, too old or broken. The host works, and the cause is told.
+
+use std::{env, fs, path::Path, process::Command};
+
+use memdom::{Domain, Kind, Report};
+
+use crate::{cases::*, child, support};
+
+pub const CHILDREN: &[child::Program] =
+    &[("no-driver", find_only_the_host), ("broken-icd", find_the_good_drivers)];
+
+/// What stands in for `libcuda`, and what the report must then say.
+const FALSE_CUDAS: [(&str, &str, &str); 4] = [
+    ("stub", "int cuInit(unsigned flags) { return 34; }", "CUDA_ERROR_STUB_LIBRARY"),
+    ("empty", "int unrelated;", "cuInit"),
+    (
+        "old",
+        "int cuInit(unsigned flags) { return 0; }
+         int cuDriverGetVersion(int *version) { *version = 10020; return 0; }",
+        "too old: it gives CUDA 10.2",
+    ),
+    (
+        "partial",
+        "int cuInit(unsigned flags) { return 0; }
+         int cuDriverGetVersion(int *version) { *version = 12000; return 0; }",
+        "it has no cu",
+    ),
+];
+
+pub fn cases() -> Vec<Trial> {
+    let mut trials = single_cases!(no_driver_leaves_the_host);
+    if Command::new("cc").arg("--version").output().is_err() {
+        trials.push(support::skipped("drivers::false_drivers", "no C compiler"));
+        return trials;
+    }
+    if cfg!(feature = "cuda") {
+        trials.extend(FALSE_CUDAS.map(|(name, source, cause)| {
+            watched(&format!("drivers::a_false_cuda_is_named::{name}"), || {
+                false_cuda(source, cause)
+            })
+        }));
+    }
+    let first = those(|domain| domain.kind() == Kind::OpenCl).into_iter().take(1).collect();
+    trials.extend(cases!(first => a_broken_icd_hides_no_other));
+    trials
+}
+
+fn compile(source: &str, library: &Path) -> Outcome {
+    let file = library.with_extension("c");
+    fs::write(&file, source)?;
+    child::output(Command::new("cc").args(["-shared", "-fPIC", "-o"]).arg(library).arg(file))?;
+    Ok(())
+}
+
+/// A child that finds OpenCL's drivers in `folder` alone.
+fn with_vendors(program: &str, argument: &str, folder: &Path) -> std::io::Result<Command> {
+    let mut command = child::command(program, argument)?;
+    command.env("OCL_ICD_VENDORS", folder).env_remove("OCL_ICD_FILENAMES");
+    Ok(command)
+}
+
+fn no_driver_leaves_the_host() -> Outcome {
+    let folder = tempfile::tempdir()?;
+    let mut command = with_vendors("no-driver", "", folder.path())?;
+    command.env("CUDA_VISIBLE_DEVICES", "");
+    assert_eq!(child::output(&mut command)?, "");
+    command.env("OPENCL_DYLIB_PATH", folder.path().join("no-loader.so"));
+    assert_eq!(child::output(&mut command)?, "");
+    Ok(())
+}
+
+fn false_cuda(source: &str, cause: &str) -> Outcome {
+    let folder = tempfile::tempdir()?;
+    compile(source, &folder.path().join("libcuda.so"))?;
+    fs::copy(folder.path().join("libcuda.so"), folder.path().join("libcuda.so.1"))?;
+    let mut command = with_vendors("no-driver", cause, folder.path())?;
+    assert_eq!(child::output(command.env("LD_LIBRARY_PATH", folder.path()))?, "");
+    Ok(())
+}
+
+fn find_only_the_host(cuda_cause: &str) -> Outcome {
+    assert_eq!(all(), [Domain::host()]);
+    assert_eq!(Domain::preferred()?, Domain::host());
+    exercise(&Domain::open("cuda,usm-shared,opencl,host")?)?;
+    for backend in &Report::gather().backends[1..] {
+        let why = backend.unavailable.as_ref().ok_or("a backend claims to be there")?;
+        assert!(why.contains("; install ") || why.contains("feature"), "{why}");
+    }
+    for kind in &Kind::ALL[1..] {
+        assert_mentions(fails!(Domain::open(kind.name()), Unavailable), &[kind.name()]);
+    }
+    assert_mentions(fails!(Domain::open("cuda:0"), Unavailable), &[cuda_cause]);
+    Ok(())
+}
+
+fn a_broken_icd_hides_no_other(_: &Domain) -> Outcome {
+    let folder = tempfile::tempdir()?;
+    let here = |name: &str| folder.path().join(name);
+    let vendors = env::var_os("OCL_ICD_VENDORS").unwrap_or_else(|| "/etc/OpenCL/vendors".into());
+    for entry in fs::read_dir(vendors)? {
+        let entry = entry?;
+        if entry.path().extension().is_some_and(|extension| extension == "icd") {
+            fs::copy(entry.path(), folder.path().join(entry.file_name()))?;
+        }
+    }
+    compile(include_str!("broken_icd.c"), &here("failing.so"))?;
+    fs::write(here("garbage.so"), "not a library")?;
+    for name in ["failing", "garbage", "absent"] {
+        let library = here(&format!("{name}.so"));
+        fs::write(here(&format!("0-{name}.icd")), format!("{}\n", library.display()))?;
+    }
+    let mut command = child::command("broken-icd", all().len())?;
+    child::output(command.env("OCL_ICD_VENDORS", folder.path())).map(drop)
+}
+
+fn find_the_good_drivers(count: &str) -> Outcome {
+    assert_eq!(all().len(), count.parse::<usize>()?);
+    let problems = Report::gather().backends.swap_remove(1).problems;
+    assert_mentions(problems.concat(), &["clGetDeviceIDs", "CL_OUT_OF_RESOURCES"]);
+    exercise(&Domain::open("opencl")?)
+}

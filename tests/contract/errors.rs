@@ -1,0 +1,154 @@
+//! No error is lost: spoiled ranges, `finish`, and a device that fails for good.
+
+use memdom::{
+    Domain, Event, MemoryHandle, Queue,
+    testing::{Fault, Stall},
+};
+
+use crate::{cases::*, files::file_of};
+
+pub fn cases() -> Vec<Trial> {
+    let mut trials = cases!(all() =>
+        a_failed_write_spoils_its_range_until_it_is_overwritten,
+        copies_pass_a_spoiled_range_on,
+        finish_gives_the_first_error_once,
+    );
+    let driven = those(|domain| !domain.report().capabilities.host_visible);
+    trials.extend(cases!(driven =>
+        a_failed_write_back_spoils_its_range,
+        zeroing_is_tried_again_and_mends_no_failed_write,
+        a_lost_device_fails_all_its_work_and_no_other,
+    ));
+    trials
+}
+
+/// Queues a write of 100 bytes that fails, because its file is gone by then.
+fn failing_write(
+    queue: &Queue,
+    handle: &mut MemoryHandle,
+    offset: usize,
+) -> Result<Event, Box<dyn std::error::Error>> {
+    let (file, _stall) = (file_of(&[1; 100])?, Stall::new(queue)?);
+    let event = queue.load(handle, offset, &file, ..)?;
+    file.set_len(0)?;
+    Ok(event)
+}
+
+fn a_failed_write_spoils_its_range_until_it_is_overwritten(domain: &Domain) -> Outcome {
+    let (mut handle, queue) = (domain.create_from(&[7; 300])?, domain.queue()?);
+    drop(failing_write(&queue, &mut handle, 100)?);
+    assert_mentions(fails!(handle.to_vec(), Io), &["load", "100 bytes", &domain.to_string()]);
+    fails!(handle.map(199..), Io);
+    fails!(handle.map_mut(..101), Io);
+    fails!(handle.store(.., &tempfile::tempfile()?, 0), Io);
+    fails!(queue.read(&handle, 150..151)?.wait(), Io);
+    assert_same(&handle.map(..100)?, &[7; 100]);
+    assert_same(&handle.map(200..)?, &[7; 100]);
+
+    handle.write(100, &[8; 40])?;
+    queue.fill(&mut handle, 160..200, &[8])?;
+    fails!(handle.read(159, &mut [0]), Io);
+    handle.map_overwrite(140..160)?.fill(8);
+    assert_holds(&handle, &[[7; 100], [8; 100], [7; 100]].concat());
+
+    // The block's next owner knows nothing of it.
+    let domain = private(domain);
+    fails!(failing_write(&queue, &mut domain.create(300)?, 0)?.wait(), Io);
+    assert_holds(&domain.create(300)?, &[0; 300]);
+    Ok(())
+}
+
+fn copies_pass_a_spoiled_range_on(domain: &Domain) -> Outcome {
+    let (mut source, queue) = (domain.create(200)?, domain.queue()?);
+    failing_write(&queue, &mut source, 0)?;
+    for other in devices_and_host() {
+        let (mut blocking, mut queued) = (other.create(300)?, other.create(300)?);
+        other.queue()?.copy(&mut queued, 100, &source, ..)?;
+        fails!(blocking.copy_from(100, &source, ..), Io);
+        for copy in [blocking, queued] {
+            fails!(copy.read(100, &mut [0]), Io);
+            assert_same(&copy.map(..100)?, &[0; 100]);
+        }
+        fails!(source.to_domain(&other), Io);
+    }
+    Ok(())
+}
+
+fn finish_gives_the_first_error_once(domain: &Domain) -> Outcome {
+    let (mut handle, queue, other) = (domain.create(200)?, domain.queue()?, domain.queue()?);
+    let failed = failing_write(&queue, &mut handle, 0)?;
+    queue.advise(&mut Domain::host().create(1)?, .., memdom::Advice::Raw(1))?;
+    let later = queue.fill(&mut handle, 100.., &[2])?;
+    other.wait_for(&failed)?;
+    fails!(queue.finish(), Io);
+    queue.finish()?;
+    other.finish()?;
+    later.wait()?;
+    fails!(failed.try_wait(), Io);
+    fails!(pollster::block_on(failed.into_future()), Io);
+    Ok(())
+}
+
+fn a_failed_write_back_spoils_its_range(domain: &Domain) -> Outcome {
+    let (domain, injector) = injected(domain);
+    let mut handle = domain.create_from(&[7; 200])?;
+    // Pieces map through a copy, in every domain that the host cannot see.
+    let tail = handle.split_off(100)?;
+    let map = handle.map_mut(10..20)?;
+    injector.arm(Fault::Exhaustion, 0);
+    drop(map);
+    assert_mentions(fails!(handle.to_vec(), OutOfMemory), &["unmap", "INJECTED_FAULT"]);
+    assert_same(&handle.map(20..)?, &[7; 80]);
+    assert_holds(&tail, &[7; 100]);
+    Ok(())
+}
+
+fn zeroing_is_tried_again_and_mends_no_failed_write(domain: &Domain) -> Outcome {
+    let (domain, injector) = injected(domain);
+    let (read, mut written) = (domain.create(8 * KIB)?, domain.create(8 * KIB)?);
+    injector.arm(Fault::Exhaustion, 0);
+    fails!(read.to_vec(), OutOfMemory);
+    assert_holds(&read, &[0; 8 * KIB]);
+
+    injector.arm(Fault::Exhaustion, 0);
+    fails!(written.write_many(&[(0, &[1]), (9, &[2])]), OutOfMemory);
+    fails!(domain.queue()?.read(&written, ..)?.wait(), OutOfMemory);
+    assert_same(&written.map(10..20)?, &[0; 10]);
+    Ok(())
+}
+
+fn a_lost_device_fails_all_its_work_and_no_other(healthy: &Domain) -> Outcome {
+    let (domain, injector) = injected(healthy);
+    let (mut handle, mut elsewhere) = (domain.create_from(&[1; 100])?, healthy.create(200)?);
+    let (queue, other_queue) = (domain.queue()?, healthy.queue()?);
+    let before = queue.fill(&mut handle, .., &[2])?;
+    before.wait()?;
+    let stall = Stall::new(&queue)?;
+    let (event, download) = (queue.fill(&mut handle, .., &[3])?, queue.read(&handle, ..)?);
+    let copied = other_queue.copy(&mut elsewhere, 0, &handle, ..)?;
+    injector.arm(Fault::DeviceLost, 0);
+    drop(stall);
+
+    assert_mentions(fails!(pollster::block_on(download), DeviceLost), &["INJECTED_FAULT"]);
+    fails!(event.wait(), DeviceLost);
+    fails!(copied.wait(), DeviceLost);
+    fails!(queue.finish(), DeviceLost);
+    before.wait()?;
+
+    fails!(handle.to_vec(), DeviceLost);
+    fails!(handle.write(0, &[1]), DeviceLost);
+    fails!(queue.fill(&mut handle, .., &[1]), DeviceLost);
+    fails!(domain.create(1), DeviceLost);
+    fails!(domain.pinned().create(1), DeviceLost);
+    fails!(domain.queue(), DeviceLost);
+
+    fails!(elsewhere.to_vec(), DeviceLost);
+    fails!(other_queue.finish(), DeviceLost);
+    other_queue.fill(&mut elsewhere, ..100, &[0])?;
+    other_queue.finish()?;
+    assert_holds(&elsewhere, &[0; 200]);
+
+    drop((domain, handle, queue, before, event, copied, elsewhere));
+    assert_all_released(&injector);
+    Ok(())
+}

@@ -1,0 +1,111 @@
+//! Files: positions, and each way in which one can fail.
+
+use std::{
+    fs::{File, OpenOptions},
+    io::{self, ErrorKind, Seek, SeekFrom, Write},
+};
+
+use memdom::{Domain, Error};
+
+use crate::cases::*;
+
+pub fn cases() -> Vec<Trial> {
+    let mut trials = cases!(all() =>
+        loads_and_stores_are_positional,
+        a_range_past_the_end_changes_nothing,
+        a_file_in_the_wrong_mode_changes_nothing,
+        a_file_cut_short_midway_spoils_the_destination,
+    );
+    trials.extend(cases!(those(|_| cfg!(target_os = "linux")) => a_full_disk_keeps_its_cause));
+    trials
+}
+
+pub fn file_of(data: &[u8]) -> io::Result<File> {
+    let mut file = tempfile::tempfile()?;
+    file.write_all(data)?;
+    Ok(file)
+}
+
+pub fn contents(mut file: &File) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    file.rewind()?;
+    io::Read::read_to_end(&mut file, &mut bytes)?;
+    Ok(bytes)
+}
+
+fn cause(error: &Error) -> Option<ErrorKind> {
+    if let Error::Io { source, .. } = error { Some(source.kind()) } else { None }
+}
+
+fn loads_and_stores_are_positional(domain: &Domain) -> Outcome {
+    let (data, queue) = (noise(3 * MIB, 1), domain.queue()?);
+    let (mut source, mut target) = (file_of(&data)?, file_of(b"head")?);
+    source.seek(SeekFrom::Start(77))?;
+    let mut handle = domain.create(data.len())?;
+    handle.load(1, &source, 10..)?;
+    queue.load(&mut handle, 0, &source, 9..=9)?;
+    queue.store(&handle, ..100, &target, 2)?;
+    handle.store(100..data.len() - 9, &target, 102)?;
+    queue.finish()?;
+    if cfg!(unix) {
+        assert_eq!((source.stream_position()?, target.stream_position()?), (77, 4));
+    }
+    assert_same(&contents(&target)?, &[b"he", &data[9..]].concat());
+    Ok(())
+}
+
+fn a_range_past_the_end_changes_nothing(domain: &Domain) -> Outcome {
+    let (file, mut handle) = (file_of(b"12345")?, domain.create_from(b"abcdefgh")?);
+    fails!(handle.load(0, &file, ..6), OutOfBounds);
+    fails!(handle.load(0, &file, 6..), OutOfBounds);
+    fails!(handle.load(0, &file, ..=u64::MAX), OutOfBounds);
+    fails!(handle.load(4, &file, ..), OutOfBounds);
+    fails!(domain.queue()?.load(&mut handle, 0, &file, ..6), OutOfBounds);
+    fails!(handle.store(..9, &file, 0), OutOfBounds);
+    fails!(handle.store(.., &file, u64::MAX), OutOfBounds);
+    assert_holds(&handle, b"abcdefgh");
+    assert_same(&contents(&file)?, b"12345");
+    Ok(())
+}
+
+fn a_file_in_the_wrong_mode_changes_nothing(domain: &Domain) -> Outcome {
+    let mut named = tempfile::NamedTempFile::new()?;
+    named.write_all(b"12345")?;
+    let mut handle = domain.create_from(b"abcde")?;
+    fails!(handle.store(.., &File::open(&named)?, 0), Io);
+    if cfg!(unix) {
+        let appending = OpenOptions::new().append(true).open(&named)?;
+        assert_mentions(fails!(handle.store(.., &appending, 0), InvalidArgument), &["append"]);
+        fails!(domain.queue()?.store(&handle, .., &appending, 0), InvalidArgument);
+        fails!(handle.load(0, &appending, ..), Io);
+    }
+    assert_holds(&handle, b"abcde");
+    assert_same(&contents(named.as_file())?, b"12345");
+    Ok(())
+}
+
+fn a_file_cut_short_midway_spoils_the_destination(domain: &Domain) -> Outcome {
+    let (file, mut handle) = (file_of(&noise(5 * MIB, 2))?, domain.create(5 * MIB + 1)?);
+    let (queue, stall) = stalled(domain)?;
+    let event = queue.load(&mut handle, 1, &file, ..)?;
+    file.set_len(3 << 20)?;
+    drop(stall);
+    for outcome in [event.wait(), queue.finish(), handle.read(1, &mut [0])] {
+        assert_eq!(cause(&fails!(outcome, Io)), Some(ErrorKind::UnexpectedEof));
+    }
+    assert_same(&handle.map(..1)?, &[0]);
+    Ok(())
+}
+
+fn a_full_disk_keeps_its_cause(domain: &Domain) -> Outcome {
+    let (full, data) = (OpenOptions::new().write(true).open("/dev/full")?, noise(3 * MIB, 3));
+    let (handle, queue) = (domain.create_from(&data)?, domain.queue()?);
+    let queued = queue.store(&handle, .., &full, 0)?.wait();
+    for outcome in [handle.store(.., &full, 0), queued, queue.finish()] {
+        let error = fails!(outcome, Io);
+        assert!(std::error::Error::source(&error).is_some());
+        assert_eq!(io::Error::from(error).kind(), ErrorKind::StorageFull);
+    }
+    assert_holds(&handle, &data);
+    Ok(())
+}

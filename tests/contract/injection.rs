@@ -1,0 +1,193 @@
+//! Each driver call of each scenario fails in turn: the first, then the second, and so on.
+
+use std::{ops::Range, panic::AssertUnwindSafe};
+
+use memdom::{
+    Domain, Error, Kind, MemoryHandle,
+    testing::{Fault, Injector, Sandbox, Tuning},
+};
+
+use crate::{
+    cases::*,
+    scenarios::{self, Damage, LEN, Role, Scenario, Stage},
+};
+
+/// Later calls only repeat these, for another row or chunk.
+const MOST_CALLS: usize = 24;
+
+type Tune = fn(&mut Tuning);
+
+const TUNINGS: [(&str, Tune); 3] = [
+    ("default", |_| {}),
+    ("staged", |tuning| {
+        (tuning.shares_ram, tuning.stage_from, tuning.kernel_from) = (false, 1, KIB);
+        (tuning.ring, tuning.smallest_chunk, tuning.piece) = (8 * KIB, 2 * KIB, KIB);
+        (tuning.bounce, tuning.brief, tuning.detach_up_to) = (4 * KIB, 0, 0);
+    }),
+    ("no_kernels", |tuning| {
+        (tuning.helper_kernels, tuning.map_from, tuning.kernel_from) = (false, 1, KIB);
+    }),
+];
+
+pub fn cases() -> Vec<Trial> {
+    let mut trials = Vec::new();
+    for domain in all() {
+        // A card takes long to allocate, and its other kinds go the ways that these do.
+        let capabilities = domain.report().capabilities;
+        if capabilities.gpu && !matches!(domain.kind(), Kind::Cuda | Kind::OpenCl) {
+            continue;
+        }
+        let tunings = if capabilities.host_visible { 1 } else { TUNINGS.len() };
+        for (tuning, tune) in TUNINGS.into_iter().take(tunings) {
+            for (group, list) in [("blocking", scenarios::BLOCKING), ("queued", scenarios::QUEUED)]
+            {
+                trials.push(sweep_case(&format!("{group}::{tuning}"), &domain, tune, list));
+            }
+        }
+    }
+    // One domain of each device, since every run builds the kernel afresh.
+    let launch = |domain| sweep_case("launch", &domain, TUNINGS[0].1, scenarios::LAUNCHES);
+    trials.extend(devices().into_iter().map(launch));
+    trials
+}
+
+fn sweep_case(name: &str, domain: &Domain, tune: Tune, scenarios: &'static [Scenario]) -> Trial {
+    let domain = domain.clone();
+    watched(&format!("injection::{name}::{domain}"), move || {
+        let far = Sandbox::new(&domain).tune(tune).open();
+        let mut strikes = 0;
+        for scenario in scenarios {
+            let expected = Expected::on_the_host(scenario)?;
+            strikes += Sweep { domain: &domain, far: &far, tune, scenario, expected }.run()?;
+        }
+        assert!(strikes > 0, "no call was made to fail");
+        Ok(())
+    })
+}
+
+type Fallible<T> = Result<T, Box<dyn std::error::Error>>;
+
+/// What a scenario reads, and leaves in each handle, when nothing fails.
+struct Expected {
+    output: Vec<u8>,
+    handles: Vec<Vec<u8>>,
+}
+
+impl Expected {
+    fn on_the_host((.., body): &Scenario) -> Fallible<Self> {
+        let mut stage = Stage::new(&private(&Domain::host()), &Domain::host())?;
+        let output = body(&mut stage)?;
+        let handles = stage.handles().into_iter().map(|(_, handle)| handle.to_vec());
+        Ok(Self { output, handles: handles.collect::<Result<_, _>>()? })
+    }
+}
+
+struct Sweep<'a> {
+    domain: &'a Domain,
+    far: &'a Domain,
+    tune: Tune,
+    scenario: &'a Scenario,
+    expected: Expected,
+}
+
+impl Sweep<'_> {
+    /// Returns how many calls were made to fail.
+    fn run(&self) -> Fallible<usize> {
+        let (calls, mut strikes) = (self.named(Fault::Exhaustion, usize::MAX)?.0, 0);
+        for spared in 0..calls.min(MOST_CALLS) {
+            for fault in [Fault::Exhaustion, Fault::LastingExhaustion, Fault::DeviceLost] {
+                strikes += self.named(fault, spared)?.1;
+            }
+        }
+        Ok(strikes)
+    }
+
+    fn named(&self, fault: Fault, spared: usize) -> Fallible<(usize, usize)> {
+        let outcome = std::panic::catch_unwind(AssertUnwindSafe(|| self.once(fault, spared)));
+        outcome.unwrap_or_else(|_| Err("see the panic above".into())).map_err(|why| {
+            format!("{}, {fault:?} after {spared} calls: {why}", self.scenario.0).into()
+        })
+    }
+
+    /// Returns how many calls the scenario made, and how many of them failed.
+    fn once(&self, fault: Fault, spared: usize) -> Fallible<(usize, usize)> {
+        let injector = Injector::default();
+        let domain = Sandbox::new(self.domain).tune(self.tune).inject(&injector).open();
+        let mut stage = Stage::new(&domain, self.far)?;
+        let before = injector.calls();
+        injector.arm(fault, spared);
+        let outcome = (self.scenario.2)(&mut stage);
+        injector.disarm();
+        let counts = (injector.calls() - before, injector.strikes());
+
+        let struck = counts.1 > 0;
+        let lost = struck && (fault == Fault::DeviceLost || injector.hid_an_end());
+        match &outcome {
+            Ok(output) => assert_same(output, &self.expected.output),
+            Err(error) => {
+                let fits = match error {
+                    Error::DeviceLost { .. } => lost,
+                    Error::OutOfMemory { .. } => struck && fault != Fault::DeviceLost,
+                    _ => false,
+                };
+                assert!(fits && !error.site().operation.is_empty(), "{error}");
+            }
+        }
+        if lost {
+            fails!(domain.create(1), DeviceLost);
+        }
+        for (role, handle) in stage.handles() {
+            if lost && !matches!(role, Role::Ram | Role::Far) {
+                fails!(handle.to_vec(), DeviceLost);
+            } else if outcome.is_ok() {
+                assert_holds(handle, &self.expected.handles[role as usize]);
+            } else {
+                self.check_damage(role, handle)?;
+            }
+        }
+        if outcome.is_err() && !lost {
+            self.check_recovery(&mut stage)?;
+        }
+        drop((stage, domain));
+        // Its ring may have been lent to the device that is gone.
+        self.far.trim();
+        assert_all_released(&injector);
+        Ok(counts)
+    }
+
+    fn check_damage(&self, role: Role, handle: &MemoryHandle) -> Outcome {
+        let (before, after) = (Stage::initial(role), &self.expected.handles[role as usize]);
+        let read = |range: Range<usize>| handle.map(range).map(|bytes| bytes.to_vec());
+        let (range, is_sure) = match &self.scenario.1 {
+            Damage::Spoils(spoiled, range) if *spoiled == role => (range.clone(), true),
+            Damage::MaySpoil(spoiled, range) if *spoiled == role => (range.clone(), false),
+            _ => (LEN..LEN, false),
+        };
+        assert_same(&read(0..range.start)?, &before[..range.start]);
+        assert_same(&read(range.end..LEN)?, &before[range.end..]);
+        match read(range.clone()) {
+            Ok(found) => {
+                assert!(!is_sure, "the failed write left {role:?} readable");
+                assert!(found == before[range.clone()] || found == after[range], "a torn write");
+            }
+            Err(_) => {
+                for at in [range.start, range.end - 1] {
+                    assert!(read(at..at + 1).is_err(), "byte {at} of {role:?} is not spoiled");
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn check_recovery(&self, stage: &mut Stage) -> Outcome {
+        stage.forget_errors();
+        for (role, handle) in stage.handles() {
+            handle.write(0, &Stage::initial(role))?;
+        }
+        assert_same(&(self.scenario.2)(stage)?, &self.expected.output);
+        for (role, handle) in stage.handles() {
+            assert_holds(handle, &self.expected.handles[role as usize]);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,107 @@
+//! Sizes past 4 GiB, and a card with no memory left.
+
+use std::sync::{Mutex, PoisonError};
+
+use memdom::{Domain, Error, Kind, MemoryHandle};
+
+use crate::{cases::*, child, support};
+
+pub const CHILDREN: &[child::Program] = &[("exhaust", exhaust_and_recover)];
+
+const FOUR_GIB: usize = 4 << 30;
+
+pub fn cases() -> Vec<Trial> {
+    let mut trials =
+        cases!(those(|domain| domain.kind() != Kind::CudaManaged) => sizes_past_4_gib_work);
+    let name = "large::a_full_card_recovers";
+    let cards = devices().into_iter().filter(|domain| domain.report().capabilities.gpu);
+    let exhaustions: Vec<_> = cards
+        .map(|card| alone(&format!("{name}::{card}"), move || child::run("exhaust", card)))
+        .collect();
+    if exhaustions.is_empty() {
+        trials.push(support::skipped(name, "no GPU"));
+    }
+    trials.extend(exhaustions);
+    trials
+}
+
+fn sizes_past_4_gib_work(domain: &Domain) -> Outcome {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    const LEN: usize = FOUR_GIB + 4096;
+    let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+    let domain = private(domain);
+    if domain.report().largest_allocation < LEN {
+        fails!(domain.create(LEN), TooLarge);
+        return Ok(());
+    }
+    // Touching every page takes seconds where a CPU driver has them, so there only the ends are.
+    let capabilities = domain.report().capabilities;
+    let on_card = capabilities.gpu && !capabilities.pinned;
+    let mut handle = domain.create(LEN)?;
+    // The pattern's period does not divide 4 GiB, so an offset that wraps finds other bytes.
+    let whole = on_card || domain.kind() == Kind::Host;
+    let parts: &[_] = if whole { &[(0, LEN)] } else { &[(0, 4096), (FOUR_GIB - 4096, LEN)] };
+    parts.iter().try_for_each(|&(start, end)| handle.fill(start..end, b"abc"))?;
+    handle.write(8, b"low")?;
+    domain.queue()?.write(&mut handle, FOUR_GIB + 8, b"top")?;
+    parts.iter().try_for_each(|&(start, end)| handle.copy_within(start + 1..end, start))?;
+    let check = |handle: &MemoryHandle| -> Outcome {
+        assert_same(&handle.map(6..11)?, b"blowc");
+        assert_same(&handle.map(FOUR_GIB + 6..FOUR_GIB + 11)?, b"ctopa");
+        let mut tail = [0; 4];
+        handle.read(LEN - 4, &mut tail)?;
+        assert_same(&tail, b"cabb");
+        Ok(())
+    };
+    check(&handle)?;
+    // Only on a card, where the second copy is the first to take RAM.
+    if on_card {
+        let on_host = handle.to_domain(&private(&Domain::host()))?;
+        check(&on_host)?;
+        handle.fill(.., &[0])?;
+        handle.copy_from(0, &on_host, ..)?;
+        check(&handle)?;
+    }
+    drop(handle);
+    domain.trim();
+    assert_eq!((domain.stats().in_use, domain.stats().cached), (0, 0));
+    Ok(())
+}
+
+fn exhaust_and_recover(name: &str) -> Outcome {
+    let domain = Domain::open(name)?;
+    let (memory, data) = (usize::try_from(domain.report().memory)?, noise(4 * MIB, 1));
+    let witness = domain.create_from(&data)?;
+    domain.create(4 * MIB)?.fill(.., b"warm")?;
+
+    let largest = (memory / 16).min(domain.report().largest_allocation);
+    let (mut handles, mut taken, mut size) = (Vec::new(), 0, largest);
+    while size >= 256 * MIB {
+        match domain.create(size) {
+            Ok(handle) => {
+                taken += size;
+                handles.push(handle);
+            }
+            Err(Error::OutOfMemory { .. }) => size /= 4,
+            Err(other) => return Err(other.into()),
+        }
+        assert!(taken <= memory, "create gave {taken} bytes of a card that has {memory}");
+    }
+    // What `create` gave is really there.
+    for handle in &mut handles {
+        let end = handle.len() - 4;
+        handle.write(end, b"last")?;
+        assert_same(&handle.map(end - 1..)?, b"\0last");
+    }
+    fails!(domain.create(largest), OutOfMemory);
+    assert_holds(&witness, &data);
+
+    // These go to the cache, or wait for their work, and a size that none has must still fit.
+    let queue = domain.queue()?;
+    for mut handle in handles.drain(..2) {
+        queue.fill(&mut handle, .., &[1])?;
+    }
+    let larger = (largest + largest / 2).min(domain.report().largest_allocation);
+    assert_same(&domain.create(larger)?.map(larger - 4..)?, &[0; 4]);
+    Ok(queue.finish()?)
+}

@@ -1,0 +1,166 @@
+//! Recycling, figures and limits. Each case has a device of its own, so its figures are exact.
+
+use std::thread;
+
+use memdom::{Domain, Kind, testing::Sandbox};
+
+use crate::{cases::*, child};
+
+pub const CHILDREN: &[child::Program] = &[("deep-shifts", queue_many_shifts)];
+
+pub fn cases() -> Vec<Trial> {
+    let mut trials = cases!(all() =>
+        the_figures_follow_creates_drops_and_trims,
+        the_limit_covers_use_and_cache,
+        a_full_pool_releases_other_sizes_and_waits_for_work,
+        a_block_in_flight_comes_back_by_itself,
+        the_figures_are_exact_after_many_threads,
+        rounding_wastes_an_eighth_at_most,
+        exhaustion_releases_the_caches_of_the_whole_device,
+    );
+    // Where memory is only reserved until it is touched, a large cache costs the test nothing.
+    let reserves = |domain: &Domain| matches!(domain.kind(), Kind::Host | Kind::Cuda);
+    trials.extend(cases!(those(reserves) => the_cache_is_bounded));
+    trials.extend(cases!(devices() => queued_work_holds_bounded_scratch_memory));
+    trials
+}
+
+fn figures(domain: &Domain) -> [usize; 3] {
+    let stats = domain.stats();
+    [stats.in_use, stats.cached, stats.peak]
+}
+
+fn the_figures_follow_creates_drops_and_trims(domain: &Domain) -> Outcome {
+    let (domain, injector) = injected(domain);
+    let (small, large) = (domain.create(4 * KIB)?, domain.create(64 * KIB)?);
+    assert_eq!(figures(&domain), [68 * KIB, 0, 68 * KIB]);
+    drop(large);
+    assert_eq!(figures(&domain), [4 * KIB, 64 * KIB, 68 * KIB]);
+    let calls = injector.calls();
+    (0..100).try_for_each(|less| domain.create(64 * KIB - less).map(drop))?;
+    assert_eq!((injector.calls(), domain.stats().driver_allocations), (calls, 2));
+    domain.trim();
+    assert_eq!(figures(&domain), [4 * KIB, 0, 68 * KIB]);
+    assert_eq!(injector.outstanding().allocations, 1);
+    assert_holds(&small, &[0; 4 * KIB]);
+    Ok(())
+}
+
+fn the_limit_covers_use_and_cache(domain: &Domain) -> Outcome {
+    let domain = private(domain);
+    drop(domain.create(MIB)?);
+    domain.set_limit(Some(100_001))?;
+    assert_eq!((domain.stats().cached, domain.stats().limit), (0, Some(100_001)));
+
+    let (first, second) = (domain.create(60_000)?, domain.create(40_001)?);
+    assert_mentions(fails!(domain.create(1), OutOfMemory), &["create", "100001"]);
+    fails!(domain.set_limit(Some(100_000)), InvalidArgument);
+    assert_holds(&first, &[0; 60_000]);
+    drop((first, second));
+    let whole = domain.create(100_001)?;
+    assert_eq!(figures(&domain)[..2], [100_001, 0]);
+
+    domain.set_limit(None)?;
+    assert_holds(&whole.to_domain(&domain)?, &vec![0; 100_001]);
+    Ok(())
+}
+
+fn a_full_pool_releases_other_sizes_and_waits_for_work(domain: &Domain) -> Outcome {
+    let domain = private(domain);
+    domain.set_limit(Some(96 * KIB))?;
+    let (queue, stall) = stalled(&domain)?;
+    let (idle, busy) = (domain.create(32 * KIB)?, domain.create_from(&noise(64 * KIB, 1))?);
+    let download = queue.read(&busy, ..)?;
+    drop((idle, busy));
+    assert_eq!(figures(&domain)[..2], [0, 96 * KIB]);
+    let whole = thread::scope(|scope| {
+        scope.spawn(|| drop(stall));
+        domain.create_from(&noise(96 * KIB, 2))
+    })?;
+    assert_same(&download.wait()?, &noise(64 * KIB, 1));
+    assert_holds(&whole, &noise(96 * KIB, 2));
+    Ok(())
+}
+
+fn a_block_in_flight_comes_back_by_itself(domain: &Domain) -> Outcome {
+    let (domain, injector) = injected(domain);
+    let (queue, stall) = stalled(&domain)?;
+    queue.fill(&mut domain.create(64 * KIB)?, .., &[1])?;
+    domain.trim();
+    assert_eq!((domain.stats().cached, injector.outstanding().allocations), (64 * KIB, 1));
+    domain.set_limit(Some(0))?;
+    drop(stall);
+    assert!(eventually(|| injector.outstanding().allocations == 0), "{:?}", domain.stats());
+    assert_eq!(domain.stats().cached, 0);
+    Ok(())
+}
+
+fn the_figures_are_exact_after_many_threads(domain: &Domain) -> Outcome {
+    let (domain, injector) = injected(domain);
+    let churn = |seed: u64| {
+        let mut random = fastrand::Rng::with_seed(seed);
+        (0..200).try_fold(domain.create(KIB)?, |_, _| domain.create(KIB << random.usize(..3)))
+    };
+    let kept: memdom::Result<Vec<_>> = thread::scope(|scope| {
+        let threads: Vec<_> = (0..8).map(|seed| scope.spawn(move || churn(seed))).collect();
+        threads.into_iter().map(|thread| thread.join().expect("no panic")).collect()
+    });
+    let kept = kept?;
+    let [in_use, _, peak] = figures(&domain);
+    assert_eq!(in_use, kept.iter().map(|handle| handle.len()).sum());
+    assert!((in_use..=8 * 2 * 4 * KIB).contains(&peak), "{peak}");
+    drop(kept);
+    domain.trim();
+    assert_eq!((figures(&domain), injector.outstanding().allocations), ([0, 0, peak], 0));
+    Ok(())
+}
+
+fn rounding_wastes_an_eighth_at_most(domain: &Domain) -> Outcome {
+    let domain = private(domain);
+    let large = if domain.kind() == Kind::CudaManaged { 2 * MIB + 1 } else { 130 * MIB };
+    for len in [64 * KIB + 1, scaled(&domain, large)] {
+        let _handle = domain.create(len)?;
+        assert!((len..=len + len / 8).contains(&domain.stats().in_use), "{:?}", domain.stats());
+    }
+    Ok(())
+}
+
+fn exhaustion_releases_the_caches_of_the_whole_device(domain: &Domain) -> Outcome {
+    let (domain, injector) = injected(domain);
+    let siblings: Vec<_> = Kind::ALL.iter().flat_map(|&kind| domain.with_kind(kind)).collect();
+    siblings.iter().try_for_each(|sibling| sibling.create(4 * KIB).map(drop))?;
+    injector.arm(memdom::testing::Fault::LastingExhaustion, 0);
+    fails!(domain.create(64 * KIB), OutOfMemory);
+    assert_eq!(injector.outstanding().allocations, 0);
+    injector.disarm();
+    assert_holds(&domain.create_from(b"usable")?, b"usable");
+    Ok(())
+}
+
+fn the_cache_is_bounded(domain: &Domain) -> Outcome {
+    let domain = private(domain);
+    let share = usize::try_from(domain.report().memory / 64)?.min(1 << 30);
+    let handles: memdom::Result<Vec<_>> = (0..6).map(|_| domain.create(share)).collect();
+    drop(handles?);
+    assert!((share..=4 * share + MIB).contains(&domain.stats().cached), "{:?}", domain.stats());
+    domain.trim();
+    Ok(())
+}
+
+/// In a process of its own, since what does not fit the staging memory shows in the host's figures.
+fn queued_work_holds_bounded_scratch_memory(domain: &Domain) -> Outcome {
+    child::run("deep-shifts", domain)
+}
+
+fn queue_many_shifts(name: &str) -> Outcome {
+    const LEN: usize = 256 * KIB;
+    let card = Sandbox::new(&Domain::open(name)?).tune(|tuning| tuning.shares_ram = false).open();
+    card.set_staging_limit(4 * LEN);
+    let data = noise(LEN, 3);
+    let (mut handle, queue) = (card.create_from(&data)?, card.queue()?);
+    (0..60).try_for_each(|_| queue.copy_within(&mut handle, 1.., 0).map(drop))?;
+    queue.finish()?;
+    assert!(Domain::host().stats().peak <= LEN, "{:?}", Domain::host().stats());
+    assert_same(&handle.map(..LEN - 60)?, &data[60..]);
+    Ok(())
+}

@@ -1,0 +1,182 @@
+//! The life of a process: its first threads, a fork, and its exit.
+
+use std::{cell::RefCell, sync::Barrier, thread};
+
+use memdom::{Domain, Download, Kind, MemoryHandle, Queue};
+
+use crate::{cases::*, child};
+
+pub const CHILDREN: &[child::Program] = &[
+    ("list", list_from_eight_threads),
+    ("host-only", use_only_the_host),
+    ("fork", fork_after_use),
+    ("exit", exit_with_work_in_flight),
+    ("late", use_in_an_exit_handler),
+];
+
+pub fn cases() -> Vec<Trial> {
+    let mut trials = single_cases!(eight_threads_get_one_list, the_host_loads_no_driver);
+    trials.extend(cases!(devices_and_host() =>
+        a_forked_child_has_the_host_and_names_the_fork,
+        exit_is_clean_with_work_in_flight_and_in_thread_locals,
+        an_exit_handler_gets_an_answer,
+    ));
+    trials
+}
+
+/// Every domain on the device of the one named.
+fn siblings(name: &str) -> memdom::Result<Vec<Domain>> {
+    let domain = Domain::open(name)?;
+    Ok(Kind::ALL.iter().flat_map(|&kind| domain.with_kind(kind)).collect())
+}
+
+fn eight_threads_get_one_list() -> Outcome {
+    child::run("list", format!("{:?}", all()))
+}
+
+fn list_from_eight_threads(expected: &str) -> Outcome {
+    let start = Barrier::new(8);
+    let list = || {
+        start.wait();
+        let domains = all();
+        assert_eq!(format!("{domains:?}"), expected);
+        let last = domains.last().expect("the host");
+        assert_holds(&last.create_from(b"first use").expect("it opens"), b"first use");
+    };
+    thread::scope(|scope| (0..8).for_each(|_| drop(scope.spawn(list))));
+    Ok(())
+}
+
+fn the_host_loads_no_driver() -> Outcome {
+    child::run("host-only", "")
+}
+
+fn use_only_the_host(_: &str) -> Outcome {
+    let domain = Domain::open("host,cuda,opencl")?;
+    exercise(&domain)?;
+    domain.set_limit(Some(1))?;
+    fails!(domain.create(2), OutOfMemory);
+    let loaded = std::fs::read_to_string("/proc/self/maps")?;
+    assert!(!loaded.contains("libOpenCL") && !loaded.contains("libcuda"));
+    Ok(())
+}
+
+fn a_forked_child_has_the_host_and_names_the_fork(domain: &Domain) -> Outcome {
+    child::run("fork", domain)
+}
+
+fn fork_after_use(name: &str) -> Outcome {
+    let (host, mut held) = (Domain::host(), Vec::new());
+    exercise(&host)?;
+    for domain in siblings(name)? {
+        let (mut handle, queue) = (domain.create(8192)?, domain.queue()?);
+        queue.fill(&mut handle, .., &[1])?.wait()?;
+        held.push((handle, queue));
+    }
+    let (mut pending, (queue, stall)) = (host.create(8)?, stalled(&host)?);
+    let event = queue.fill(&mut pending, .., &[2])?;
+    let settled = host.create_from(b"inherited")?;
+
+    // SAFETY: the child uses the allocator, which glibc keeps sound, and the library under test.
+    let pid = unsafe { libc::fork() };
+    if pid == 0 {
+        // SAFETY: the call only sets a timer, whose signal ends a child that hangs.
+        unsafe { libc::alarm(60) };
+        let names_the_fork = |outcome: memdom::Result<()>| {
+            assert_mentions(fails!(outcome, Unavailable), &["fork"]);
+        };
+        assert_holds(&settled, b"inherited");
+        exercise(&host).expect("the host works");
+        names_the_fork(event.wait());
+        names_the_fork(queue.finish());
+        names_the_fork(pending.write(0, &[3]));
+        for (mut handle, queue) in held.drain(..).filter(|(handle, _)| handle.domain() != &host) {
+            let domain = handle.domain().clone();
+            names_the_fork(handle.write(0, &[3]));
+            names_the_fork(handle.map(..).map(drop));
+            names_the_fork(queue.read(&handle, ..).map(drop));
+            names_the_fork(domain.create(8192).map(drop));
+            names_the_fork(domain.queue().map(drop));
+            names_the_fork(Domain::open(&domain.to_string()).map(drop));
+            drop((handle, queue));
+            domain.trim();
+        }
+        drop((pending, queue, event, settled));
+        // SAFETY: this skips the exit handlers of drivers whose threads are gone.
+        unsafe { libc::_exit(0) };
+    }
+    let mut status = -1;
+    // SAFETY: the call writes only the status.
+    assert_eq!((unsafe { libc::waitpid(pid, &raw mut status, 0) }, status), (pid, 0));
+    drop(stall);
+    assert_holds(&pending, &[2; 8]);
+    held.iter().for_each(|(handle, _)| assert_holds(handle, &[1; 8192]));
+    Ok(())
+}
+
+fn exit_is_clean_with_work_in_flight_and_in_thread_locals(domain: &Domain) -> Outcome {
+    child::run("exit", domain)
+}
+
+/// Uses the library while its thread's locals are being dropped.
+struct LastWords(MemoryHandle, Queue, Option<Download>);
+
+impl Drop for LastWords {
+    fn drop(&mut self) {
+        let Self(handle, queue, download) = self;
+        download.take().map(Download::wait).transpose().expect("the download ends");
+        let copy = handle.to_domain(handle.domain()).expect("a create works");
+        queue.copy(handle, 0, &copy, ..).expect("the queue works");
+    }
+}
+
+fn exit_with_work_in_flight(name: &str) -> Outcome {
+    thread_local!(static KEPT: RefCell<Vec<LastWords>> = const { RefCell::new(Vec::new()) });
+    let domains = siblings(name)?;
+    let keep = |domain: &Domain| -> memdom::Result<()> {
+        let (mut handle, queue) = (domain.create(2 * MIB)?, domain.queue()?);
+        queue.fill(&mut handle, .., &[1])?;
+        let download = queue.read(&handle, ..)?;
+        KEPT.with_borrow_mut(|kept| kept.push(LastWords(handle, queue, Some(download))));
+        Ok(())
+    };
+    thread::scope(|scope| scope.spawn(|| domains.iter().try_for_each(keep)).join())
+        .expect("no panic")?;
+    domains.iter().try_for_each(keep)?;
+
+    for domain in &domains {
+        let (mut handle, queue) = (domain.create(8 * MIB)?, domain.queue()?);
+        for period in 1..=8 {
+            queue.fill(&mut handle, 1..scaled(domain, 8 * MIB), &noise(period, 2))?;
+            drop(queue.read(&handle, ..)?);
+        }
+    }
+    Ok(())
+}
+
+fn an_exit_handler_gets_an_answer(domain: &Domain) -> Outcome {
+    assert_mentions(child::output(&mut child::command("late", domain)?)?, &["answered"]);
+    Ok(())
+}
+
+/// The handler is older than the library's own, so it runs once the workers have stopped.
+fn use_in_an_exit_handler(name: &str) -> Outcome {
+    extern "C" fn late() {
+        let host = Domain::host();
+        for _ in 0..50 {
+            let (mut handle, queue) = (host.create(MIB).expect("RAM"), host.queue().expect("host"));
+            match queue.fill(&mut handle, .., &[1]).and_then(|event| event.wait()) {
+                Ok(()) => assert_holds(&handle, &[1; MIB]),
+                Err(error) => assert_mentions(error, &["exiting"]),
+            }
+        }
+        assert_holds(
+            &host.create_from(b"blocking calls work").expect("RAM"),
+            b"blocking calls work",
+        );
+        println!("answered");
+    }
+    // SAFETY: the handler neither unwinds, since panics abort here, nor exits.
+    assert_eq!(unsafe { libc::atexit(late) }, 0);
+    exercise(&Domain::open(name)?)
+}

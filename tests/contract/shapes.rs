@@ -1,0 +1,116 @@
+//! The edges of rects and batches.
+
+use memdom::{Domain, Strided};
+
+use crate::cases::*;
+
+pub fn cases() -> Vec<Trial> {
+    cases!(all() =>
+        a_padded_rect_may_end_on_the_last_byte,
+        bad_pitches_are_refused,
+        a_tall_rect_makes_no_call_for_each_row,
+        the_later_entry_of_a_batch_wins,
+        gaps_in_recycled_memory_read_as_zeros,
+    )
+}
+
+fn a_padded_rect_may_end_on_the_last_byte(domain: &Domain) -> Outcome {
+    let at = Strided { offset: 13, row_pitch: 16, slice_pitch: 70 };
+    for extent @ [width, rows, slices] in [[5, 4, 1], [5, 4, 3], [16, 2, 2]] {
+        let start = |row: usize| 13 + row % rows * 16 + row / rows * 70;
+        let len = start(rows * slices - 1) + width;
+        let (data, packed) = (noise(width * rows * slices, 1), Strided::packed(extent));
+        let mut model = noise(len, 2);
+
+        let mut short = domain.create_from(&model[1..])?;
+        fails!(short.write_rect(at, (&data, packed), extent), OutOfBounds);
+        fails!(short.fill_rect(at, extent, &[1]), OutOfBounds);
+        fails!(short.read_rect(at, (&mut data.clone(), packed), extent), OutOfBounds);
+        assert_holds(&short, &model[1..]);
+
+        let (mut written, mut copied) = (domain.create_from(&model)?, domain.create_from(&model)?);
+        fails!(written.write_rect(at, (&data[1..], packed), extent), OutOfBounds);
+        written.write_rect(at, (&data, packed), extent)?;
+        copied.copy_rect_from(at, (&written, at), extent)?;
+        let mut read = model.clone();
+        copied.read_rect(at, (&mut read, at), extent)?;
+        for (row, bytes) in data.chunks(width).enumerate() {
+            model[start(row)..][..width].copy_from_slice(bytes);
+        }
+        assert_holds(&written, &model);
+        assert_holds(&copied, &model);
+        assert_same(&read, &model);
+        assert_same(&domain.queue()?.read_rect(&copied, at, extent)?.wait()?, &data);
+    }
+    Ok(())
+}
+
+fn bad_pitches_are_refused(domain: &Domain) -> Outcome {
+    let (data, extent) = (noise(256, 3), [4, 3, 2]);
+    let mut handle = domain.create_from(&data)?;
+    let mut write = |row_pitch, slice_pitch| {
+        let at = Strided { offset: 0, row_pitch, slice_pitch };
+        handle.write_rect(at, (&[0; 24], Strided::packed(extent)), extent)
+    };
+    for (row_pitch, slice_pitch) in [(0, 64), (8, 0), (3, 64), (8, 18)] {
+        fails!(write(row_pitch, slice_pitch), InvalidArgument);
+    }
+    fails!(write(usize::MAX, 64), OutOfBounds);
+    fails!(write(8, usize::MAX), OutOfBounds);
+    assert_holds(&handle, &data);
+
+    let ignored = Strided { offset: 1, row_pitch: 0, slice_pitch: usize::MAX };
+    handle.write_rect(ignored, (b"-row", ignored), [3, 1, 1])?;
+    assert_same(&handle.map(1..4)?, b"row");
+    Ok(())
+}
+
+fn a_tall_rect_makes_no_call_for_each_row(domain: &Domain) -> Outcome {
+    let (domain, injector) = injected(domain);
+    let rows = scaled(&domain, 1_000_000);
+    let (extent, at) = ([1, rows, 1], Strided { offset: 1, row_pitch: 3, slice_pitch: 0 });
+    let (data, packed) = (noise(rows, 4), Strided::packed(extent));
+    let (mut first, mut second) = (domain.create(3 * rows)?, domain.create(3 * rows)?);
+    let mut read = vec![0; rows];
+    first.write_rect(at, (&data, packed), extent)?;
+    second.copy_rect_from(at, (&first, at), extent)?;
+    second.read_rect(at, (&mut read, packed), extent)?;
+    assert!(injector.calls() < 1000, "{} calls", injector.calls());
+    assert_same(&read, &data);
+    assert_same(&second.map(3 * rows - 4..)?, &[0, 0, data[rows - 1], 0]);
+    Ok(())
+}
+
+fn the_later_entry_of_a_batch_wins(domain: &Domain) -> Outcome {
+    let (source, queue) = (domain.create_from(b"aaaaaabbcddd")?, domain.queue()?);
+    let parts: [(usize, &[u8]); 4] = [(1, b"aaaaaa"), (2, b"bb"), (3, b"c"), (6, b"ddd")];
+    let ranges = [(1, 0..6), (2, 6..8), (3, 8..9), (6, 9..12)];
+    for way in 0..4 {
+        let mut handle = domain.create_from(b"..........")?;
+        match way {
+            0 => handle.write_many(&parts)?,
+            1 => handle.copy_many_from(&source, &ranges)?,
+            2 => queue.write_many(&mut handle, &parts)?.wait()?,
+            _ => queue.copy_many(&mut handle, &source, &ranges)?.wait()?,
+        }
+        assert_holds(&handle, b".abcaaddd.");
+    }
+    Ok(())
+}
+
+fn gaps_in_recycled_memory_read_as_zeros(domain: &Domain) -> Outcome {
+    const LEN: usize = 64 * KIB;
+    let domain = private(domain);
+    let ends = Strided { offset: 0, row_pitch: LEN - 2, slice_pitch: 0 };
+    for way in 0..3 {
+        domain.create(LEN)?.fill(.., &[0xFF])?;
+        let mut handle = domain.create(LEN)?;
+        match way {
+            0 => handle.fill_rect(ends, [2, 2, 1], b"ab")?,
+            1 => handle.write_rect(ends, (b"abab", Strided::packed([2, 2, 1])), [2, 2, 1])?,
+            _ => handle.write_many(&[(0, b"ab"), (LEN - 2, b"ab")])?,
+        }
+        assert_holds(&handle, &[b"ab", &vec![0; LEN - 4][..], b"ab"].concat());
+    }
+    Ok(())
+}
