@@ -11,6 +11,8 @@ mod handle;
 mod interop;
 mod kernel;
 mod kind;
+#[cfg(all(test, memdom_model))]
+mod model_check;
 mod pool;
 mod process;
 mod profile;
