@@ -14,6 +14,8 @@ use crate::{
 };
 
 const MOST_IDLE_STREAMS: usize = 32;
+/// A prime, so that aligned addresses spread evenly.
+const MAP_LOCKS: usize = 31;
 
 pub(crate) struct Link {
     /// The name of the device's plain domain.
@@ -23,6 +25,9 @@ pub(crate) struct Link {
     generation: Generation,
     lost: OnceLock<DriverCode>,
     idle_streams: Mutex<Vec<RawStream>>,
+    /// Keeps the map and unmap calls of one allocation apart. Two readers' maps can have one
+    /// address, and PoCL 3.1 then lets the one's unmap free what the other's map is still using.
+    mapping: [Mutex<()>; MAP_LOCKS],
 }
 
 impl Link {
@@ -33,6 +38,7 @@ impl Link {
             generation: Generation::current(),
             lost: OnceLock::new(),
             idle_streams: Mutex::default(),
+            mapping: Default::default(),
             driver,
         }
     }
@@ -121,6 +127,7 @@ impl Link {
     /// The conditions of [`Driver`] apply.
     pub(crate) unsafe fn map(&self, at: Place, len: usize, mode: MapMode) -> Result<usize> {
         let stream = self.stream()?;
+        let _alone = self.mapping[at.base % MAP_LOCKS].lock();
         // SAFETY: the caller's condition.
         self.watch(unsafe { self.driver.map(stream.raw, at, len, mode) })
     }
@@ -128,6 +135,7 @@ impl Link {
     /// Ends a map made by [`Link::map`], whose address must not be used again.
     pub(crate) unsafe fn unmap(&self, at: Place, address: usize) -> Result<()> {
         let unmapped = self.stream().and_then(|stream| {
+            let _alone = self.mapping[at.base % MAP_LOCKS].lock();
             // SAFETY: the caller's condition.
             unsafe { self.driver.submit(stream.raw, Command::Unmap { at, address }, Then::Wait) }
         });
