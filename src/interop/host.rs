@@ -9,6 +9,7 @@ use crate::{
     driver::{ALIGNMENT, Command, Memory},
     gate::{self, Access},
     handle::Piece,
+    queue::Timeline,
     transfer::{self, Recorder},
 };
 
@@ -46,13 +47,12 @@ struct Registered {
 impl Registered {
     fn into_handle(self, domain: &Domain) -> MemoryHandle {
         let (place, address, len) = (self.memory.place, self.owned.address, self.owned.len);
-        let owner = Box::new(self);
         // SAFETY: the driver has made the bytes memory of this domain, and the owner has both.
         unsafe {
             if place.kind != Kind::OpenCl {
-                return adopt(domain, address, len, owner);
+                return adopt(domain, address, len, Box::new(Pinned(Some(self))));
             }
-            let memory = Memory { place, zeroed: false, owner };
+            let memory = Memory { place, zeroed: false, owner: Box::new(self) };
             MemoryHandle::from_piece(Piece::adopt(domain, memory, len))
         }
     }
@@ -65,6 +65,19 @@ impl Drop for Registered {
             let publish = Command::Publish { at: self.memory.place, len: self.owned.len };
             // SAFETY: the buffer is live, and all work on it has ended.
             _ = Recorder::run(&self.link, |recorder| unsafe { recorder.conclude(publish) });
+        }
+    }
+}
+
+/// Unpinning may wait for the whole device, and dropping a handle must not.
+struct Pinned(Option<Registered>);
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        if let Some(registered) = self.0.take() {
+            let elsewhere = Timeline::new(&registered.link, false);
+            elsewhere.dispose(registered);
+            elsewhere.close();
         }
     }
 }

@@ -28,12 +28,12 @@ pub fn trials() -> Vec<Trial> {
     trials
 }
 
-/// Bytes from an odd address on, which tell when they are dropped.
-struct Odd(Vec<u8>, #[expect(dead_code, reason = "it is counted")] Arc<()>);
+/// Bytes from an offset on, which tell when they are dropped.
+struct Counted<B>(B, usize, #[expect(dead_code, reason = "it is counted")] Arc<()>);
 
-impl AsMut<[u8]> for Odd {
+impl<B: AsMut<[u8]>> AsMut<[u8]> for Counted<B> {
     fn as_mut(&mut self) -> &mut [u8] {
-        &mut self.0[1..]
+        &mut self.0.as_mut()[self.1..]
     }
 }
 
@@ -88,7 +88,7 @@ fn vec_of_a_piece() -> Outcome {
 
 fn owner_outlives_queued_work() -> Outcome {
     let (alive, queue) = (Arc::new(()), Domain::host().queue()?);
-    let handle = MemoryHandle::from_owner(Odd(b"-kept".to_vec(), alive.clone()));
+    let handle = MemoryHandle::from_owner(Counted(b"kept".to_vec(), 0, alive.clone()));
     let stall = Stall::new(&queue)?;
     let download = queue.read(&handle, ..)?;
     drop(handle);
@@ -102,7 +102,7 @@ fn owner_outlives_queued_work() -> Outcome {
 fn odd_address(domain: &Domain) -> Outcome {
     let mut model = random_bytes((3 << 20) + 1);
     let alive = Arc::new(());
-    let mut handle = domain.import(Odd(model.clone(), alive.clone()))?.handle;
+    let mut handle = domain.import(Counted(model.clone(), 1, alive.clone()))?.handle;
     model.remove(0);
 
     handle.fill(3..2_000_003, b"0123456789abcdef")?;
@@ -169,12 +169,14 @@ fn import(domain: &Domain) -> Outcome {
 fn import_among_neighbours(domain: &Domain) -> Outcome {
     let model = random_bytes(40_000);
     let mut heap = model.clone();
-    // SAFETY: the handles block in every call, and are dropped before the `Vec`.
+    // SAFETY: the case waits for the owners of the parts to be dropped, before the `Vec` is.
     let (before, rest) = unsafe { std::slice::from_raw_parts_mut(heap.as_mut_ptr(), heap.len()) }
         .split_at_mut(10_001);
     let (middle, rest) = rest.split_at_mut(10_000);
     let (next, after) = rest.split_at_mut(100);
-    let imported = [domain.import(middle)?, domain.import(next)?];
+    let alive = Arc::new(());
+    let import = |part| domain.import(Counted(part, 0, alive.clone()));
+    let imported = [import(middle)?, import(next)?];
 
     let mut whole = domain.with_kind(Kind::Cuda).as_ref().unwrap_or(domain).create(model.len())?;
     whole.write(0, before)?;
@@ -185,5 +187,7 @@ fn import_among_neighbours(domain: &Domain) -> Outcome {
     whole.read(1, before)?;
     whole.read(0, after)?;
     assert!(*before == model[1..10_002] && *after == model[..after.len()]);
+    drop(imported);
+    assert!(eventually(|| Arc::strong_count(&alive) == 1));
     Ok(())
 }
