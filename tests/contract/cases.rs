@@ -127,9 +127,13 @@ pub fn injected(domain: &Domain) -> (Domain, Injector) {
     (Sandbox::new(domain).inject(&injector).open(), injector)
 }
 
+pub fn is_simulated(domain: &Domain) -> bool {
+    domain.report().device.contains("Oclgrind")
+}
+
 /// `size`, or a sixty-fourth of it where kernels are interpreted.
 pub fn scaled(domain: &Domain, size: usize) -> usize {
-    if domain.report().device.contains("Oclgrind") { size / 64 } else { size }
+    if is_simulated(domain) { size / 64 } else { size }
 }
 
 pub fn stalled(domain: &Domain) -> memdom::Result<(Queue, Stall)> {

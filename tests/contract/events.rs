@@ -80,7 +80,7 @@ fn only_the_latest_waker_is_woken_once(domain: &Domain) -> Outcome {
 }
 
 fn a_download_progresses_unpolled(domain: &Domain) -> Outcome {
-    for len in [100, 3 * MIB] {
+    for len in [100, scaled(domain, 3 * MIB)] {
         let (mut handle, queue) = (domain.create_from(&noise(len, 2))?, domain.queue()?);
         let download = queue.read(&handle, ..)?;
         // This has to wait for the read, which nobody else is looking at.

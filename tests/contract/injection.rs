@@ -33,11 +33,12 @@ pub fn cases() -> Vec<Trial> {
     let mut trials = Vec::new();
     for domain in all() {
         // A card takes long to allocate, and its other kinds go the ways that these do.
-        let capabilities = domain.report().capabilities;
-        if capabilities.gpu && !matches!(domain.kind(), Kind::Cuda | Kind::OpenCl) {
+        let is_plain = matches!(domain.kind(), Kind::Cuda | Kind::OpenCl);
+        if domain.report().capabilities.gpu && !is_plain {
             continue;
         }
-        let tunings = if capabilities.host_visible { 1 } else { TUNINGS.len() };
+        // The routes are the same code for every kind, so one kind of each device takes them all.
+        let tunings = if is_plain && !is_simulated(&domain) { TUNINGS.len() } else { 1 };
         for (tuning, tune) in TUNINGS.into_iter().take(tunings) {
             for (group, list) in [("blocking", scenarios::BLOCKING), ("queued", scenarios::QUEUED)]
             {

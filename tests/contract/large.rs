@@ -9,10 +9,22 @@ use crate::{cases::*, child, support};
 pub const CHILDREN: &[child::Program] = &[("exhaust", exhaust_and_recover)];
 
 const FOUR_GIB: usize = 4 << 30;
+const LEN: usize = FOUR_GIB + 4096;
 
 pub fn cases() -> Vec<Trial> {
-    let mut trials =
-        cases!(those(|domain| domain.kind() != Kind::CudaManaged) => sizes_past_4_gib_work);
+    // Fresh RAM can take seconds a GiB, and memory that counts as one range is zeroed whole.
+    let is_slow = |domain: &Domain| {
+        let report = domain.report();
+        let capabilities = report.capabilities;
+        !capabilities.gpu && !capabilities.independent_ranges && report.largest_allocation >= LEN
+    };
+    let left_out: Vec<_> = those(is_slow).into_iter().skip(1).collect();
+    let wanted = |domain: &Domain| domain.kind() != Kind::CudaManaged && !left_out.contains(domain);
+    let mut trials = cases!(those(wanted) => sizes_past_4_gib_work);
+    trials.extend(left_out.iter().map(|domain| {
+        let name = format!("{}::{domain}", name!(sizes_past_4_gib_work));
+        support::skipped(&name, "one domain that touches 4 GiB of RAM is enough")
+    }));
     let name = "large::a_full_card_recovers";
     let cards = devices().into_iter().filter(|domain| domain.report().capabilities.gpu);
     let exhaustions: Vec<_> = cards
@@ -27,20 +39,19 @@ pub fn cases() -> Vec<Trial> {
 
 fn sizes_past_4_gib_work(domain: &Domain) -> Outcome {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    const LEN: usize = FOUR_GIB + 4096;
     let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
     let domain = private(domain);
     if domain.report().largest_allocation < LEN {
         fails!(domain.create(LEN), TooLarge);
         return Ok(());
     }
-    // Touching every page takes seconds where a CPU driver has them, so there only the ends are.
     let capabilities = domain.report().capabilities;
     let on_card = capabilities.gpu && !capabilities.pinned;
     let mut handle = domain.create(LEN)?;
-    // The pattern's period does not divide 4 GiB, so an offset that wraps finds other bytes.
-    let whole = on_card || domain.kind() == Kind::Host;
+    // In RAM, only the ends, unless zeroing touches all of it anyway.
+    let whole = on_card || !capabilities.independent_ranges;
     let parts: &[_] = if whole { &[(0, LEN)] } else { &[(0, 4096), (FOUR_GIB - 4096, LEN)] };
+    // The pattern's period does not divide 4 GiB, so an offset that wraps finds other bytes.
     parts.iter().try_for_each(|&(start, end)| handle.fill(start..end, b"abc"))?;
     handle.write(8, b"low")?;
     domain.queue()?.write(&mut handle, FOUR_GIB + 8, b"top")?;

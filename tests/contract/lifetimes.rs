@@ -19,7 +19,7 @@ pub fn cases() -> Vec<Trial> {
 }
 
 fn a_source_dropped_in_flight_is_not_recycled_early(domain: &Domain) -> Outcome {
-    let (domain, data) = (private(domain), noise(2 * MIB, 1));
+    let (domain, data) = (private(domain), noise(scaled(domain, 2 * MIB), 1));
     for stalls in [true, false] {
         let source = domain.create_from(&data)?;
         let (mut copies, mut held) = (Vec::new(), Vec::new());

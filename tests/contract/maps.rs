@@ -99,7 +99,7 @@ fn a_stated_alignment_holds(domain: &Domain) -> Outcome {
     for alignment in [1, 256, 4096, 2 * MIB] {
         let mut handle = domain.create_aligned(1000, alignment)?;
         assert_holds(&handle, &[0; 1000]);
-        for len in [1000, 3 * MIB] {
+        for len in [1000, scaled(domain, 3 * MIB)] {
             handle.resize(len)?;
             assert_eq!(handle.map(..9)?.as_ptr().addr() % alignment.max(64), 0);
         }

@@ -134,7 +134,7 @@ fn exit_with_work_in_flight(name: &str) -> Outcome {
     thread_local!(static KEPT: RefCell<Vec<LastWords>> = const { RefCell::new(Vec::new()) });
     let domains = siblings(name)?;
     let keep = |domain: &Domain| -> memdom::Result<()> {
-        let (mut handle, queue) = (domain.create(2 * MIB)?, domain.queue()?);
+        let (mut handle, queue) = (domain.create(scaled(domain, 2 * MIB))?, domain.queue()?);
         queue.fill(&mut handle, .., &[1])?;
         let download = queue.read(&handle, ..)?;
         KEPT.with_borrow_mut(|kept| kept.push(LastWords(handle, queue, Some(download))));
@@ -145,9 +145,9 @@ fn exit_with_work_in_flight(name: &str) -> Outcome {
     domains.iter().try_for_each(keep)?;
 
     for domain in &domains {
-        let (mut handle, queue) = (domain.create(8 * MIB)?, domain.queue()?);
+        let (mut handle, queue) = (domain.create(scaled(domain, 8 * MIB))?, domain.queue()?);
         for period in 1..=8 {
-            queue.fill(&mut handle, 1..scaled(domain, 8 * MIB), &noise(period, 2))?;
+            queue.fill(&mut handle, 1.., &noise(period, 2))?;
             drop(queue.read(&handle, ..)?);
         }
     }

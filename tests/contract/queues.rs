@@ -151,7 +151,7 @@ fn wait_for_orders_every_other_device(domain: &Domain) -> Outcome {
     let (mut own, queue) = (domain.create(8)?, domain.queue()?);
     for other in devices_and_host() {
         for stalls in [true, false] {
-            let (mut theirs, first) = (other.create(MIB)?, other.queue()?);
+            let (mut theirs, first) = (other.create(scaled(&other, MIB))?, other.queue()?);
             let stall = stalls.then(|| Stall::new(&first)).transpose()?;
             let awaited = first.fill(&mut theirs, .., &[1])?;
             queue.wait_for(&awaited)?;
