@@ -135,7 +135,8 @@ impl Sweep<'_> {
             }
         }
         if lost {
-            fails!(domain.create(1), DeviceLost);
+            // The call that failed may have been a worker's, which has yet to tell anyone.
+            assert!(eventually(|| matches!(domain.create(1), Err(Error::DeviceLost { .. }))));
         }
         for (role, handle) in stage.handles() {
             if lost && !matches!(role, Role::Ram | Role::Far) {
