@@ -95,7 +95,9 @@ pub(super) fn allocate_pinned(context: &Arc<Context>, len: usize) -> Result<Memo
     let address =
         map(context.service(), buffer.place(), padded, CL_MAP_READ | CL_MAP_WRITE, CL_TRUE)?;
     buffer.mapped = Some(address);
-    Ok(buffer.into_memory(Place::new(Kind::OpenClPinned, address.next_multiple_of(ALIGNMENT))))
+    // Oclgrind knows a map by its address alone, and would take an alias's unmap for this one's.
+    let first = address + usize::from(super::confine::is_on());
+    Ok(buffer.into_memory(Place::new(Kind::OpenClPinned, first.next_multiple_of(ALIGNMENT))))
 }
 
 /// The range must outlive the result.

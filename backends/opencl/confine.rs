@@ -29,6 +29,10 @@ pub(super) fn start() -> std::io::Result<()> {
     Ok(())
 }
 
+pub(super) fn is_on() -> bool {
+    CONFINED.get().is_some()
+}
+
 /// Makes one OpenCL call. `None` is for a function that the loader lacks.
 #[inline]
 pub(crate) fn call<T>(mut call: impl FnMut() -> Option<T>) -> Option<T> {
