@@ -77,6 +77,7 @@ fn describe(library: &Arc<Library>, ordinal: i32) -> Result<Arc<dyn Driver>> {
             import_pins: true,
             longest_fill: 4,
             fast_memset: true,
+            slow_copies: false,
             kinds,
         },
         library: library.clone(),

@@ -24,6 +24,7 @@ impl Host {
             import_pins: false,
             longest_fill: 0,
             fast_memset: true,
+            slow_copies: false,
             kinds: vec![KindInfo {
                 kind: Kind::Host,
                 memory: machine::memory() as u64,

@@ -77,6 +77,16 @@ impl OpenCl {
                 Command::Await(fence) => {
                     cl!(clEnqueueBarrierWithWaitList(queue, 1, &(fence.handle as cl_event), event))
                 }
+                Command::Copy { dst, src, len } if self.copies_bytewise(dst, src, len) => {
+                    let body = len / 16 * 16;
+                    self.copy(
+                        Enqueue { blocking: CL_FALSE, event: ptr::null_mut(), ..to },
+                        dst,
+                        src,
+                        body,
+                    )?;
+                    self.copy(to, dst.add(body), src.add(body), len - body)
+                }
                 Command::Copy { dst, src, len } => self.copy(to, dst, src, len),
                 Command::CopyRows { dst, src, width, rows } => {
                     copy_rows(to, dst, src, [width, rows, 1])
@@ -104,6 +114,13 @@ impl OpenCl {
                 Command::Custom(calls) => calls(RawStream(queue as usize)),
             }
         }
+    }
+
+    /// Whether the driver would take a hundred times as long as for a length that is rounder.
+    fn copies_bytewise(&self, dst: Place, src: Place, len: usize) -> bool {
+        // A buffer at an odd offset gets a plain `memcpy`.
+        let odd = |place: Place| place.kind == Kind::OpenCl && !place.offset.is_multiple_of(16);
+        self.info.slow_copies && len > 512 && !len.is_multiple_of(16) && !odd(dst) && !odd(src)
     }
 
     unsafe fn copy(&self, to: Enqueue, dst: Place, src: Place, len: usize) -> Result<()> {

@@ -72,7 +72,8 @@ impl OpenCl {
             super::confine::start().map_err(Error::io)?;
         }
         let platform = ask.number::<usize>(CL_DEVICE_PLATFORM)?;
-        let has_usm = ask.text(CL_DEVICE_EXTENSIONS)?.contains("cl_intel_unified_shared_memory");
+        let extensions = ask.text(CL_DEVICE_EXTENSIONS)?;
+        let has_usm = extensions.contains("cl_intel_unified_shared_memory");
         let usm = has_usm.then(|| Usm::resolve(platform as _)).flatten();
         // A simulator claims every type at once.
         let device_type = ask.number::<u64>(CL_DEVICE_TYPE)? & !CL_DEVICE_TYPE_DEFAULT;
@@ -89,6 +90,9 @@ impl OpenCl {
             import_pins: false,
             longest_fill: 128,
             fast_memset: shares_ram,
+            // The extension marks Intel's CPU runtime, which reports the processor's vendor as its own.
+            slow_copies: device_type == CL_DEVICE_TYPE_CPU
+                && extensions.contains("cl_intel_exec_by_local_thread"),
             kinds: kinds(ask, version >= "2.0", usm.is_some())?,
         };
         Ok(Self {

@@ -5,7 +5,9 @@
 use std::{
     hint::black_box,
     io::{Read, Write},
+    rc::Rc,
     sync::Barrier,
+    time::Instant,
 };
 
 use memdom::{Buffer, Cursor, Domain, Kind, MemoryHandle, Mirror, Queue, Strided};
@@ -44,6 +46,8 @@ struct Setup<'a> {
     mirror: Option<Mirror<u8>>,
     queue: Queue,
     plain: Box<dyn Plain>,
+    maps_in_place: bool,
+    worker: Rc<rayon::ThreadPool>,
 }
 
 impl Setup<'_> {
@@ -67,6 +71,25 @@ impl Setup<'_> {
         // SAFETY: both ends hold the rect, an upload only reads, and the copy is waited for.
         unsafe { self.plain.start_rows(up, (host, width), at.row_pitch, [width, rows]) };
         self.plain.finish();
+    }
+
+    fn plain_map(&mut self, writable: bool) {
+        let in_place = self.plain.address().is_some()
+            || (self.maps_in_place && self.plain.map(AT, self.len, writable));
+        if !in_place {
+            PLAIN_READ(self);
+            writable.then(|| PLAIN_WRITE(self));
+        }
+    }
+
+    /// A driver's calls are queued as they are. The host's copies need a thread for that.
+    fn plain_queued(&mut self, call: Call) {
+        if self.plain.address().is_none() {
+            return call(self);
+        }
+        let setup = &raw mut *self as usize;
+        // SAFETY: this thread waits for the call, and the host's copies are tied to no thread.
+        self.worker.clone().install(|| call(unsafe { &mut *(setup as *mut Self) }));
     }
 
     /// The data in three parts, in reverse order.
@@ -94,13 +117,13 @@ const OPERATIONS: &[(&str, Call, Call)] = &[
     ("read", |s| s.ours.as_handle().read(AT, &mut s.out).unwrap(), PLAIN_READ),
     ("fill", |s| s.ours.as_handle_mut().fill(AT..AT + s.len, &[7]).unwrap(), PLAIN_FILL),
     ("copy", |s| s.ours.as_handle_mut().copy_within(AT..AT + s.len, s.second).unwrap(), PLAIN_COPY),
-    ("queued-write", |s| s.queue.write(s.ours.as_handle_mut(), AT, s.data).unwrap().wait().unwrap(), PLAIN_WRITE),
-    ("queued-read", |s| drop(black_box(s.queue.read(s.ours.as_handle(), s.range()).unwrap().wait().unwrap())), PLAIN_TO_VEC),
-    ("queued-fill", |s| s.queue.fill(s.ours.as_handle_mut(), AT..AT + s.len, &[7]).unwrap().wait().unwrap(), PLAIN_FILL),
-    ("queued-copy", |s| s.queue.copy_within(s.ours.as_handle_mut(), AT..AT + s.len, s.second).unwrap().wait().unwrap(), PLAIN_COPY),
+    ("queued-write", |s| s.queue.write(s.ours.as_handle_mut(), AT, s.data).unwrap().wait().unwrap(), |s| s.plain_queued(PLAIN_WRITE)),
+    ("queued-read", |s| drop(black_box(s.queue.read(s.ours.as_handle(), s.range()).unwrap().wait().unwrap())), |s| s.plain_queued(PLAIN_TO_VEC)),
+    ("queued-fill", |s| s.queue.fill(s.ours.as_handle_mut(), AT..AT + s.len, &[7]).unwrap().wait().unwrap(), |s| s.plain_queued(PLAIN_FILL)),
+    ("queued-copy", |s| s.queue.copy_within(s.ours.as_handle_mut(), AT..AT + s.len, s.second).unwrap().wait().unwrap(), |s| s.plain_queued(PLAIN_COPY)),
     ("typed-write", |s| s.ours.write(AT, s.data).unwrap(), PLAIN_WRITE),
-    ("map", |s| _ = black_box(s.ours.as_handle().map(s.range()).unwrap()[0]), |s| if s.plain.address().is_none() { PLAIN_READ(s) }),
-    ("map-mut", |s| s.ours.as_handle_mut().map_mut(AT..AT + s.len).unwrap()[0] = 1, |s| if s.plain.address().is_none() { PLAIN_READ(s); PLAIN_WRITE(s) }),
+    ("map", |s| _ = black_box(s.ours.as_handle().map(s.range()).unwrap()[0]), |s| s.plain_map(false)),
+    ("map-mut", |s| s.ours.as_handle_mut().map_mut(AT..AT + s.len).unwrap()[0] = 1, |s| s.plain_map(true)),
     ("mirror-put", |s| {
         let mirror = s.mirror.get_or_insert_with(|| Mirror::from_vec(s.ours.domain(), s.data.to_vec()).unwrap());
         mirror.host_mut(..).map(drop).and_then(|()| mirror.put()).unwrap();
@@ -125,7 +148,7 @@ fn one_caller(
     domain: &Domain,
     data: &[u8],
     operations: &[&(&str, Call, Call)],
-    together: &Barrier,
+    (together, alone): (&Barrier, bool),
 ) -> Vec<[f64; 3]> {
     let len = data.len();
     let (second, size) = (len + 8, 2 * len + 16);
@@ -134,8 +157,20 @@ fn one_caller(
         domain.queue().unwrap(),
         plain::shortest(domain, size),
     );
-    let mut setup =
-        Setup { len, second, data, out: vec![1; len], ours, mirror: None, queue, plain };
+    let worker = Rc::new(rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap());
+    let maps_in_place = domain.report().capabilities.maps_in_place;
+    let mut setup = Setup {
+        len,
+        second,
+        data,
+        out: vec![1; len],
+        ours,
+        mirror: None,
+        queue,
+        plain,
+        maps_in_place,
+        worker,
+    };
     setup.handle().fill(.., &[1]).unwrap();
     setup.plain.fill(0, size, &[1]);
 
@@ -153,7 +188,12 @@ fn one_caller(
             return [0.0, 1.0, 1.0];
         }
         let mut samples = [const { Vec::new() }; 3];
-        for _ in 0..rounds {
+        let start = Instant::now();
+        for round in 0..rounds {
+            // A lone caller need not keep in step, and some drivers take seconds for these.
+            if alone && round >= 3 && start.elapsed().as_millis() > 100 {
+                break;
+            }
             for (call, samples) in [ours, plain, plain].into_iter().zip(&mut samples) {
                 // Untimed, to bring this contender's memory into the caches.
                 if len < 64 * MIB || samples.is_empty() {
@@ -190,7 +230,9 @@ pub fn run(bench: &mut Bench) {
         };
         for &len in sizes.iter().filter(|&&len| len <= largest) {
             let together = Barrier::new(options.callers);
-            let caller = || one_caller(&domain, &random[..len], &operations, &together);
+            let caller = || {
+                one_caller(&domain, &random[..len], &operations, (&together, options.callers == 1))
+            };
             let all: Vec<_> = std::thread::scope(|scope| {
                 let running: Vec<_> = (0..options.callers).map(|_| scope.spawn(caller)).collect();
                 running.into_iter().map(|thread| thread.join().unwrap()).collect()

@@ -55,7 +55,7 @@ impl Tuning {
             // Waking a thread takes about as long as copying what one core's cache holds.
             parallel_from: 2 * cache,
             streaming_from: 16 * cache,
-            map_from: 4 * cache,
+            map_from: if info.slow_copies { 128 << 10 } else { 4 * cache },
             stage_from: 1 << 20,
             streaming_in_from: 1 << 20,
             streaming_out_from: 4 * cache,
@@ -67,7 +67,7 @@ impl Tuning {
             copiers: 12,
             bounce: 16 << 20,
             long_run: 1 << 20,
-            few_runs: 2,
+            few_runs: if info.shares_ram { 12 } else { 4 },
             brief: 64 << 10,
             detach_up_to: 1 << 20,
         }

@@ -45,6 +45,9 @@ pub(crate) struct DeviceInfo {
     pub(crate) longest_fill: usize,
     /// The driver's one-byte fill runs at the speed of the memory.
     pub(crate) fast_memset: bool,
+    /// The driver copies by kernels that are slower than a map, and that move single bytes unless
+    /// the length is a multiple of 16.
+    pub(crate) slow_copies: bool,
     /// The device's plain memory comes first.
     pub(crate) kinds: Vec<KindInfo>,
 }

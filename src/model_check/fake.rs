@@ -142,6 +142,7 @@ impl Fake {
             import_pins: false,
             longest_fill: 1,
             fast_memset: true,
+            slow_copies: false,
             kinds: vec![
                 kind(Kind::OpenCl, HostAccess::Hidden),
                 kind(Kind::UsmDevice, HostAccess::Hidden),

@@ -190,12 +190,31 @@ impl Timeline {
 
     /// Fails only where waiting is impossible. The operation's own error is in its event.
     pub(super) fn wait(&self, number: u64, patience: Patience) -> Result<()> {
+        if let Patience::Eager = patience {
+            self.wait_without_fence(number);
+        }
         if let Status::Flying { last, fence } = self.wait_until_submitted(number)? {
             // An error loses the device, which retiring then sees.
             _ = fence.map(|fence| fence.wait(patience));
             self.retire(last, &mut Due::default());
         }
         Ok(())
+    }
+
+    /// Where the stream holds only brief work, waiting for all of it costs less than a fence.
+    fn wait_without_fence(&self, number: u64) {
+        if self.is_done(number) || !self.generation.is_current() {
+            return;
+        }
+        let state = &mut *self.state.lock();
+        if let (Some(stream), 1, Some(flight)) =
+            (state.stream, state.flying.len(), state.flying.front_mut())
+            && let Ending::Open { brief: true } = flight.ending
+        {
+            // SAFETY: the stream lives until nothing is flying. A failure loses the device.
+            _ = unsafe { self.link.drain(stream) };
+            flight.ending = Ending::Reached;
+        }
     }
 
     pub(super) fn wait_until_submitted(&self, number: u64) -> Result<Status> {

@@ -34,6 +34,11 @@ pub trait Plain {
         unsafe { row_by_row(self, up, host, pitch, extent) }
     }
 
+    /// The driver's own map and unmap. Returns `false` if it has none.
+    fn map(&self, _offset: usize, _len: usize, _writable: bool) -> bool {
+        false
+    }
+
     fn write(&self, offset: usize, data: &[u8]) {
         assert!(offset + data.len() <= self.len());
         // SAFETY: the range was checked, and the work ends within the borrow.

@@ -313,6 +313,50 @@ impl Plain for Memory {
         }
     }
 
+    fn map(&self, offset: usize, len: usize, writable: bool) -> bool {
+        let (cl, flags) = (loader(), CL_MAP_READ | if writable { CL_MAP_WRITE } else { 0 });
+        match self.kind {
+            Kind::OpenCl => {
+                let at = cl.clEnqueueMapBuffer(
+                    self.queue,
+                    self.object,
+                    CL_TRUE,
+                    flags,
+                    offset,
+                    len,
+                    0,
+                    null(),
+                    null_mut(),
+                    null_mut(),
+                );
+                succeed(cl.clEnqueueUnmapMemObject(
+                    self.queue,
+                    self.object,
+                    at.unwrap(),
+                    0,
+                    null(),
+                    null_mut(),
+                ));
+            }
+            Kind::SvmCoarse => {
+                succeed(cl.clEnqueueSVMMap(
+                    self.queue,
+                    CL_TRUE,
+                    flags,
+                    self.at(offset),
+                    len,
+                    0,
+                    null(),
+                    null_mut(),
+                ));
+                succeed(cl.clEnqueueSVMUnmap(self.queue, self.at(offset), 0, null(), null_mut()));
+            }
+            _ => return false,
+        }
+        self.finish();
+        true
+    }
+
     fn flush(&self) {
         succeed(loader().clFlush(self.queue));
     }
