@@ -18,15 +18,17 @@ fn is_caught(domain: &Domain, defect: Defect) -> Outcome {
     let faulty = [with_defect(domain, defect)];
     let failure = Harness::new(&faulty).cases(200).check().err().ok_or("it was not caught")?;
     assert!(failure.problem.contains("at offset"), "{failure}");
-    assert!(failure.calls.len() <= 12, "it did not shrink: {failure}");
 
     let seed = failure.seed.ok_or("there is no seed")?;
     assert!(failure.to_string().contains(&format!(".seed({seed})")));
-    assert!(Harness::new(&faulty).run(&failure.case).is_err(), "the short case passes: {failure}");
-    let replay =
-        |domains| Harness::new(domains).thresholds(&[failure.thresholds]).seed(seed).cases(1);
-    assert!(replay(&faulty).check().is_err(), "the seed passes: {failure}");
+    let replay = |domains| Harness::new(domains).thresholds(&[failure.thresholds]).seed(seed).cases(1);
     replay(std::slice::from_ref(domain)).check()?;
+    // What the other two leave behind is whatever the memory held, which a replay cannot repeat.
+    if defect == Defect::WrongOffset {
+        assert!(failure.calls.len() <= 12, "it did not shrink: {failure}");
+        assert!(Harness::new(&faulty).run(&failure.case).is_err(), "the case passes: {failure}");
+        assert!(replay(&faulty).check().is_err(), "the seed passes: {failure}");
+    }
     Ok(())
 }
 
