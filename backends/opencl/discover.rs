@@ -80,6 +80,10 @@ impl OpenCl {
         let shares_ram = device_type == CL_DEVICE_TYPE_CPU
             || ask.number::<u32>(CL_DEVICE_HOST_UNIFIED_MEMORY).is_ok_and(|unified| unified != 0);
 
+        // The extension marks Intel's CPU runtime, which reports the processor's vendor as its own.
+        let slow_copies = device_type == CL_DEVICE_TYPE_CPU
+            && extensions.contains("cl_intel_exec_by_local_thread");
+
         let info = DeviceInfo {
             api: Api::OpenCl,
             name: ask.text(CL_DEVICE_NAME)?,
@@ -89,10 +93,8 @@ impl OpenCl {
             waits_spin: ask.number::<u32>(CL_DEVICE_VENDOR_ID)? == NVIDIA,
             import_pins: false,
             longest_fill: 128,
-            fast_memset: shares_ram,
-            // The extension marks Intel's CPU runtime, which reports the processor's vendor as its own.
-            slow_copies: device_type == CL_DEVICE_TYPE_CPU
-                && extensions.contains("cl_intel_exec_by_local_thread"),
+            fast_memset: shares_ram && !slow_copies,
+            slow_copies,
             kinds: kinds(ask, version >= "2.0", usm.is_some())?,
         };
         Ok(Self {

@@ -127,9 +127,9 @@ const OPERATIONS: &[(&str, Call, Call)] = &[
     ("mirror-put", |s| {
         let mirror = s.mirror.get_or_insert_with(|| Mirror::from_vec(s.ours.domain(), s.data.to_vec()).unwrap());
         mirror.host_mut(..).map(drop).and_then(|()| mirror.put()).unwrap();
-    }, PLAIN_WRITE),
-    ("cursor-write", |s| Cursor::new(s.ours.as_handle_mut()).write_all(s.data).unwrap(), PLAIN_WRITE),
-    ("cursor-read", |s| Cursor::new(s.ours.as_handle()).read_exact(&mut s.out).unwrap(), PLAIN_READ),
+    }, |s| s.plain.write(0, s.data)),
+    ("cursor-write", |s| Cursor::new(s.ours.as_handle_mut()).write_all(s.data).unwrap(), |s| s.plain.write(0, s.data)),
+    ("cursor-read", |s| Cursor::new(s.ours.as_handle()).read_exact(&mut s.out).unwrap(), |s| s.plain.read(0, &mut s.out)),
     ("rect-write", |s| { let ((at, extent), data) = (s.rect(), s.data); s.handle().write_rect(at, (data, Strided::packed(extent)), extent).unwrap() }, |s| s.plain_rows(true)),
     ("rect-read", |s| { let (at, extent) = s.rect(); s.ours.as_handle().read_rect(at, (&mut s.out, Strided::packed(extent)), extent).unwrap() }, |s| s.plain_rows(false)),
     ("batch-write", |s| {

@@ -55,11 +55,11 @@ impl Tuning {
             // Waking a thread takes about as long as copying what one core's cache holds.
             parallel_from: 2 * cache,
             streaming_from: 16 * cache,
-            map_from: if info.slow_copies { 128 << 10 } else { 4 * cache },
+            map_from: if info.slow_copies { 64 << 10 } else { 4 * cache },
             stage_from: 1 << 20,
             streaming_in_from: 1 << 20,
             streaming_out_from: 4 * cache,
-            kernel_from: 1 << 20,
+            kernel_from: if info.slow_copies { 64 << 10 } else { 1 << 20 },
             piece: cache / 8,
             ring: 32 << 20,
             smallest_chunk: 256 << 10,

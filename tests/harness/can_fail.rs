@@ -21,7 +21,8 @@ fn is_caught(domain: &Domain, defect: Defect) -> Outcome {
 
     let seed = failure.seed.ok_or("there is no seed")?;
     assert!(failure.to_string().contains(&format!(".seed({seed})")));
-    let replay = |domains| Harness::new(domains).thresholds(&[failure.thresholds]).seed(seed).cases(1);
+    let replay =
+        |domains| Harness::new(domains).thresholds(&[failure.thresholds]).seed(seed).cases(1);
     replay(std::slice::from_ref(domain)).check()?;
     // What the other two leave behind is whatever the memory held, which a replay cannot repeat.
     if defect == Defect::WrongOffset {
