@@ -301,8 +301,12 @@ impl Timeline {
     pub(super) fn perform(&self, Job { work, after, mut ticket }: Job, patience: Patience) {
         let (number, placement) = (ticket.number, work.placement(&self.link));
         // The job before may be one that its caller is carrying out.
-        if self.started.load(Ordering::Acquire) < number - 1 {
-            ticket.admitted = ticket.admitted.and(self.wait_until_submitted(number - 1).map(drop));
+        if self.started.load(Ordering::Acquire) < number - 1
+            && self.wait_until_submitted(number - 1).is_err()
+        {
+            // The exit has stopped the worker. Ending this job would pass the earlier ones off as
+            // done, so it stays unsubmitted, and a wait for it fails as this one did.
+            return;
         }
         let mut fences = self.fences_for(&after);
         if fences.is_none() || !matches!(placement, Placement::Stream { .. }) {
