@@ -223,6 +223,7 @@ impl Error {
     }
 
     #[cold]
+    #[cfg(any(feature = "opencl", feature = "cuda"))]
     pub(crate) fn driver(cause: DriverCode) -> Self {
         Self::Driver { site: Box::default(), cause }
     }

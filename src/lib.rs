@@ -4,6 +4,10 @@
 mod backends;
 mod device;
 mod domain;
+#[cfg_attr(
+    not(all(feature = "opencl", feature = "cuda")),
+    allow(dead_code, reason = "each backend speaks a part of the vocabulary")
+)]
 mod driver;
 mod error;
 mod gate;
