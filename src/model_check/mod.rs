@@ -25,6 +25,8 @@ use crate::{
 const SEED: u64 = 1;
 /// Host work on more than this goes to a queue's worker.
 const BRIEF: usize = 4;
+/// A queued write of more than this borrows its data until it ends.
+const DETACHED: usize = 8;
 
 /// One fake device, with a domain for each way in which the gate treats memory.
 struct World {
@@ -37,7 +39,8 @@ struct World {
 
 impl World {
     fn new(fake: &Fake) -> Result<Self> {
-        let tuning = Tuning { brief: BRIEF, ..Tuning::for_device(fake.info()) };
+        let tuning =
+            Tuning { brief: BRIEF, detach_up_to: DETACHED, ..Tuning::for_device(fake.info()) };
         let device = Arc::new(Device::new(Arc::new(fake.clone()), "fake", tuning));
         let buffers = Domain { device: DeviceRef::Private(device), slot: 0 };
         let (ranged, pinned) = (buffers.with_kind(Kind::UsmDevice)?, buffers.pinned());

@@ -8,7 +8,7 @@ use std::{
 
 use shuttle::{future::block_on, sync::mpsc};
 
-use super::{BRIEF, both, check};
+use super::{BRIEF, DETACHED, both, check};
 use crate::{Error, MemoryHandle, Queue, sync::Mutex};
 
 #[test]
@@ -24,6 +24,25 @@ fn threads_share_a_queue_in_every_placement() {
         };
         assert_eq!(both(|| work(1), || work(2))?, (vec![1; 8], vec![2; 8]));
         Ok(())
+    });
+}
+
+#[test]
+fn borrowed_writes_keep_their_place_among_other_threads_work() {
+    check(|world| {
+        let queue = world.ranged.queue()?;
+        let work = |byte, len| {
+            let (mut handle, mut data) = (world.pinned.create(len + 1)?, vec![byte; len]);
+            queue.fill(&mut handle, .., &[9])?;
+            let written = queue.write(&mut handle, 1, &data)?;
+            data.fill(0);
+            let (copy, copied) = queue.to_domain(&handle, &world.ranged)?;
+            block_on(copied.into_future())?;
+            assert!(written.try_wait()?);
+            assert_eq!(copy.to_vec()?, [vec![9], vec![byte; len]].concat());
+            Ok(())
+        };
+        both(|| work(1, DETACHED), || work(2, DETACHED + 1)).map(drop)
     });
 }
 

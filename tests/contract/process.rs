@@ -170,6 +170,13 @@ fn use_in_an_exit_handler(name: &str) -> Outcome {
                 Err(error) => assert_mentions(error, &["exiting"]),
             }
         }
+        let (mut handle, queue) = (host.create(2 * MIB).expect("RAM"), host.queue().expect("host"));
+        let download = queue.read(&handle, ..).expect("it is queued");
+        let written = queue.write(&mut handle, 0, &vec![1; 2 * MIB]).and_then(|event| event.wait());
+        match download.wait() {
+            Ok(bytes) => assert_same(&bytes, &vec![0; 2 * MIB]),
+            Err(_) => assert_mentions(fails!(written, Unavailable), &["exiting"]),
+        }
         assert_holds(
             &host.create_from(b"blocking calls work").expect("RAM"),
             b"blocking calls work",
