@@ -112,6 +112,11 @@ pub(super) enum QueueAction {
     Release,
     Burden,
     WaitFor(usize),
+    /// Holds up the queue this many slots on, then waits for it here, and finishes.
+    Relay {
+        distance: usize,
+        stall: bool,
+    },
     Poll(usize),
     EndEvent(usize, Ending),
     EndDownload(usize, Ending),
@@ -189,6 +194,7 @@ fn queue_action(forgets: bool) -> impl Strategy<Value = QueueAction> {
     prop_oneof![
         7 => prop::sample::select(&[Stall, Stall, Stall, Release, Burden, Burden][..]),
         3 => (0..4usize).prop_map(WaitFor),
+        1 => (1..SLOTS, any::<bool>()).prop_map(|(distance, stall)| Relay { distance, stall }),
         1 => (0..4usize).prop_map(Poll),
         1 => (0..4usize, ending(forgets)).prop_map(|(back, end)| EndEvent(back, end)),
         2 => (0..4usize, ending(forgets)).prop_map(|(back, end)| EndDownload(back, end)),

@@ -98,6 +98,18 @@ impl World<'_> {
                 queue.wait_for(&event)?;
                 self.put_ahead(slot, &event);
             }
+            QueueAction::Relay { distance, stall } => {
+                let ahead = (slot + distance) % SLOTS;
+                self.act_on_queue(
+                    ahead,
+                    if stall { QueueAction::Stall } else { QueueAction::Burden },
+                )?;
+                let (queue, mut empty) = (self.queue(ahead)?, Domain::host().create(0)?);
+                self.note(Waits::Never, format!("q{ahead}.write(no bytes)"));
+                self.keep_event(ahead, queue.write(&mut empty, 0, &[])?);
+                self.act_on_queue(slot, QueueAction::WaitFor(0))?;
+                self.finish(slot)?;
+            }
             QueueAction::Poll(back) => {
                 let Some(index) = pick(&self.events, back) else { return Ok(()) };
                 let (number, event) = &self.events[index];
