@@ -55,6 +55,14 @@ pub(crate) fn reserve<T>(len: usize) -> Result<Vec<T>> {
     Ok(vec)
 }
 
+/// `len` items that are zero, and not yet faulted in.
+pub(crate) fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
+    let vec = bytemuck::allocation::try_zeroed_vec(len)
+        .map_err(|()| Error::out_of_memory("the allocator refused"))?;
+    prefer_huge_pages(vec.as_ptr() as usize, size_of_val(&*vec));
+    Ok(vec)
+}
+
 #[inline]
 fn prefer_huge_pages(address: usize, len: usize) {
     let start = address.next_multiple_of(HUGE_PAGE);

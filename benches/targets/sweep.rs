@@ -3,13 +3,16 @@
 //! The floor is 1.05 times the plain time, plus 0.3 us, plus the plain time's spread against itself.
 
 use std::{
+    fs::File,
     hint::black_box,
-    io::{Read, Write},
+    io::{Read, Seek, Write},
     rc::Rc,
     sync::Barrier,
     time::Instant,
 };
 
+#[cfg(feature = "cuda")]
+use memdom::cuda::{FastRead, FastWrite};
 use memdom::{Buffer, Cursor, Domain, Kind, MemoryHandle, Mirror, Queue, Strided};
 
 use crate::{
@@ -47,6 +50,9 @@ struct Setup<'a> {
     queue: Queue,
     plain: Box<dyn Plain>,
     maps_in_place: bool,
+    file: &'a File,
+    #[cfg(feature = "cuda")]
+    slice: Option<cudarc::driver::CudaSlice<u8>>,
     worker: Rc<rayon::ThreadPool>,
 }
 
@@ -71,6 +77,29 @@ impl Setup<'_> {
         // SAFETY: both ends hold the rect, an upload only reads, and the copy is waited for.
         unsafe { self.plain.start_rows(up, (host, width), at.row_pitch, [width, rows]) };
         self.plain.finish();
+    }
+
+    #[cfg(feature = "cuda")]
+    fn slice(&mut self) -> &mut cudarc::driver::CudaSlice<u8> {
+        let stream = || plain::cuda::context(self.ours.domain()).default_stream();
+        self.slice.get_or_insert_with(|| stream().clone_htod(self.data).unwrap())
+    }
+
+    /// Straight to or from memory that the host addresses, and otherwise through a `Vec`.
+    fn plain_file(&mut self, load: bool) {
+        let (mut file, in_place) = (self.file, self.plain.address());
+        // SAFETY: the allocation holds this range, and nothing else uses it.
+        let bytes = in_place.map_or(&mut self.out[..], |at| unsafe {
+            std::slice::from_raw_parts_mut(at.add(AT), self.len)
+        });
+        file.rewind().unwrap();
+        if load {
+            file.read_exact(bytes).unwrap();
+            in_place.is_none().then(|| self.plain.write(AT, bytes));
+        } else {
+            in_place.is_none().then(|| self.plain.read(AT, bytes));
+            file.write_all(bytes).unwrap();
+        }
     }
 
     fn plain_map(&mut self, writable: bool) {
@@ -130,6 +159,18 @@ const OPERATIONS: &[(&str, Call, Call)] = &[
     }, |s| s.plain.write(0, s.data)),
     ("cursor-write", |s| Cursor::new(s.ours.as_handle_mut()).write_all(s.data).unwrap(), |s| s.plain.write(0, s.data)),
     ("cursor-read", |s| Cursor::new(s.ours.as_handle()).read_exact(&mut s.out).unwrap(), |s| s.plain.read(0, &mut s.out)),
+    ("load", |s| s.ours.as_handle_mut().load(AT, s.file, ..s.len as u64).unwrap(), |s| s.plain_file(true)),
+    ("store", |s| s.ours.as_handle().store(s.range(), s.file, 0).unwrap(), |s| s.plain_file(false)),
+    #[cfg(feature = "cuda")]
+    ("cudarc-write", |s| { let data = s.data; s.slice().fast_write(0, data).unwrap() }, |s| {
+        let (data, stream) = (s.data, s.slice().stream().clone());
+        stream.memcpy_htod(data, s.slice()).and_then(|()| stream.synchronize()).unwrap();
+    }),
+    #[cfg(feature = "cuda")]
+    ("cudarc-read", |s| { s.slice(); s.slice.as_ref().unwrap().fast_read(0, &mut s.out).unwrap() }, |s| {
+        let stream = s.slice().stream().clone();
+        stream.memcpy_dtoh(s.slice.as_ref().unwrap(), &mut s.out).and_then(|()| stream.synchronize()).unwrap();
+    }),
     ("rect-write", |s| { let ((at, extent), data) = (s.rect(), s.data); s.handle().write_rect(at, (data, Strided::packed(extent)), extent).unwrap() }, |s| s.plain_rows(true)),
     ("rect-read", |s| { let (at, extent) = s.rect(); s.ours.as_handle().read_rect(at, (&mut s.out, Strided::packed(extent)), extent).unwrap() }, |s| s.plain_rows(false)),
     ("batch-write", |s| {
@@ -159,6 +200,10 @@ fn one_caller(
     );
     let worker = Rc::new(rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap());
     let maps_in_place = domain.report().capabilities.maps_in_place;
+    let mut file = &tempfile::tempfile().unwrap();
+    if operations.iter().any(|operation| operation.0 == "load") {
+        file.write_all(data).unwrap();
+    }
     let mut setup = Setup {
         len,
         second,
@@ -170,6 +215,9 @@ fn one_caller(
         plain,
         maps_in_place,
         worker,
+        file,
+        #[cfg(feature = "cuda")]
+        slice: None,
     };
     setup.handle().fill(.., &[1]).unwrap();
     setup.plain.fill(0, size, &[1]);
@@ -179,11 +227,10 @@ fn one_caller(
     let batch = if quick { (200_000 / len).clamp(1, 200) } else { (500_000 / len).clamp(1, 8) };
     let rounds = (100 * MIB / len).clamp(3, 21);
     let race = |&&(name, ours, plain): &&(&str, Call, Call)| {
-        // A driver call for each of so many rows would take minutes.
-        if name.starts_with("rect")
-            && len > MIB / 2
-            && !quick
-            && !matches!(domain.kind(), Kind::OpenCl | Kind::Cuda)
+        // Without a rect call, a driver call for each of so many rows would take minutes.
+        let has_rects = quick || matches!(domain.kind(), Kind::OpenCl | Kind::Cuda);
+        if (name.starts_with("rect") && len > MIB / 8 && !has_rects)
+            || (name.starts_with("cudarc") && domain.kind() != Kind::Cuda)
         {
             return [0.0, 1.0, 1.0];
         }

@@ -2,6 +2,7 @@
 
 mod download;
 mod event;
+mod mark;
 mod receipt;
 mod shapes;
 mod submit;
@@ -12,7 +13,8 @@ use std::{fmt, ops::RangeBounds, sync::Arc};
 
 pub use download::Download;
 pub use event::{Event, EventFuture};
-pub(crate) use timeline::{Mark, Timeline, Turn};
+pub(crate) use mark::{Mark, Turn};
+pub(crate) use timeline::Timeline;
 
 use crate::{
     Advice, Domain, MemoryHandle, Result, Side,

@@ -10,15 +10,16 @@ use std::{
     time::Duration,
 };
 
-use smallvec::{Array, SmallVec};
+use smallvec::SmallVec;
 
 use super::{
+    Mark,
     receipt::{Clock, Receipt},
     submit::Job,
 };
 use crate::{
     Error, Result,
-    device::{Fence, Link, Patience, discover},
+    device::{Fence, Link, Patience},
     driver::RawStream,
     process::{self, Generation},
     sync::{
@@ -335,107 +336,5 @@ impl Drop for Due {
             // Users' wakers and destructors run here, and one's panic must not stop the others.
             _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(callback));
         }
-    }
-}
-
-/// One operation of one timeline.
-pub(crate) struct Mark {
-    pub(super) timeline: Arc<Timeline>,
-    pub(super) number: u64,
-}
-
-impl Clone for Mark {
-    fn clone(&self) -> Self {
-        Self { timeline: self.timeline.clone(), number: self.number }
-    }
-
-    /// Spares the reference count when the queue is the same, as it mostly is.
-    #[inline]
-    fn clone_from(&mut self, source: &Self) {
-        if !self.shares_queue(source) {
-            self.timeline = source.timeline.clone();
-        }
-        self.number = source.number;
-    }
-}
-
-impl Mark {
-    /// Whether its end has been seen. Calls no driver.
-    #[inline]
-    pub(crate) fn is_done(&self) -> bool {
-        self.timeline.is_done(self.number)
-    }
-
-    #[inline]
-    pub(crate) fn shares_queue(&self, other: &Mark) -> bool {
-        Arc::ptr_eq(&self.timeline, &other.timeline)
-    }
-
-    /// Adds this to a list that keeps the latest unfinished mark of each queue.
-    #[inline]
-    pub(crate) fn merge_into<A: Array<Item = Mark>>(&self, marks: &mut SmallVec<A>) {
-        match marks.iter_mut().find(|mark| mark.shares_queue(self)) {
-            Some(mark) => mark.number = mark.number.max(self.number),
-            None => {
-                marks.retain(|mark| !mark.is_done());
-                marks.push(self.clone());
-            }
-        }
-    }
-
-    /// Waits for the end, good or bad. Fails only where waiting is impossible.
-    pub(crate) fn wait(&self) -> Result<()> {
-        self.timeline.wait(self.number, Patience::Eager)
-    }
-
-    /// Waits until the operation is on its stream or over, and gives its fence unless it is over.
-    #[allow(dead_code, reason = "only some features share streams")]
-    pub(crate) fn wait_until_submitted(&self) -> Result<Option<Arc<Fence>>> {
-        match self.timeline.wait_until_submitted(self.number)? {
-            Status::Flying { fence, .. } => Ok(fence),
-            _ => Ok(None),
-        }
-    }
-
-    pub(crate) fn poll(&self) -> Result<bool> {
-        self.timeline.poll(self.number)
-    }
-
-    /// Calls `callback` after the end, even if nobody waits. After a fork, never.
-    pub(crate) fn when_done(&self, callback: Callback) {
-        let timeline = &self.timeline;
-        if !timeline.generation.is_current() {
-            return std::mem::forget(callback);
-        }
-        let mut state = timeline.state.lock();
-        if let Status::Done = timeline.status(&mut state, self.number) {
-            drop(state);
-            return callback();
-        }
-        state.callbacks.entry(self.number).or_default().push(callback);
-        if timeline.rouse_worker(&mut state).is_err() {
-            drop(state);
-            _ = self.wait();
-        }
-    }
-}
-
-/// A blocking call's place among the work in flight. It ends when dropped.
-pub(crate) struct Turn(Mark);
-
-impl Turn {
-    pub(crate) fn new() -> Self {
-        Self(Mark { timeline: Timeline::new(&discover::host().link, false), number: 1 })
-    }
-
-    pub(crate) fn mark(&self) -> &Mark {
-        &self.0
-    }
-}
-
-impl Drop for Turn {
-    fn drop(&mut self) {
-        let Mark { timeline, number } = &self.0;
-        timeline.complete(timeline.state.lock(), *number);
     }
 }

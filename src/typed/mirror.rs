@@ -9,7 +9,8 @@ use bytemuck::Pod;
 
 use super::Buffer;
 use crate::{
-    Domain, Error, Result, Side,
+    Domain, Result, Side,
+    backends::host::pages,
     handle::{piece::check_range, request::DESTINATION},
     work::run_now,
 };
@@ -75,9 +76,7 @@ impl<T: Pod> Mirror<T> {
     /// `len` items that are zero on both sides.
     pub fn new(domain: &Domain, len: usize) -> Result<Self> {
         let device = Buffer::new(domain, len)?;
-        let host = bytemuck::allocation::try_zeroed_vec(len).map_err(|()| {
-            domain.blame("create", Error::out_of_memory("the host side does not fit"))
-        })?;
+        let host = pages::zeroed(len).map_err(|error| domain.blame("create", error))?;
         Ok(Self { host, device, ahead: Side::Host, changes: Changes::default() })
     }
 

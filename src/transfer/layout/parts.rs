@@ -118,12 +118,9 @@ impl Parts {
         let span = self.span(Role::Dst);
         let coarsest_needed = (span.len() / count.saturating_mul(512)).next_power_of_two();
         let cell_bits = self.grain.trailing_zeros().max(coarsest_needed.ilog2());
-        let mut cells = Vec::<u64>::new();
-        let words = (span.len() >> cell_bits) / 64 + 1;
-        if cells.try_reserve_exact(words).is_err() {
+        let Ok(mut cells) = pages::zeroed::<u64>((span.len() >> cell_bits) / 64 + 1) else {
             return false;
-        }
-        cells.resize(words, 0);
+        };
         (0..count).all(|index| {
             let Range { start, end } = self.destination(index);
             let (first, last) =
