@@ -5,7 +5,8 @@ use memdom::{Buffer, Domain, MemoryHandle};
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let domains = Domain::all();
     for domain in &domains {
-        let mut handle = MemoryHandle::from_owner(b"....from outside".to_vec()).to_domain(domain)?;
+        let mut handle =
+            MemoryHandle::from_owner(b"....from outside".to_vec()).to_domain(domain)?;
         domain.queue()?.fill(&mut handle, ..4, b"ab")?;
         handle.move_to(&Domain::preferred()?)?;
         assert_eq!(handle.to_vec()?, b"ababfrom outside");
