@@ -17,7 +17,7 @@ use opencl3::{
 
 use crate::{
     eventually, random_bytes,
-    support::{Outcome, case},
+    support::{Outcome, case, skipped},
 };
 
 const LEN: usize = 4096;
@@ -91,8 +91,12 @@ pub fn trials() -> Vec<Trial> {
     let devices = Domain::all().into_iter().filter(|domain| domain.kind() == Kind::OpenCl);
     let on = |listed: Domain| {
         cases.map(|(name, body)| {
-            let listed = listed.clone();
-            case(format!("opencl3::{name}::{listed}"), move || body(&listed, User::on(&listed)?))
+            let (name, listed) = (format!("opencl3::{name}::{listed}"), listed.clone());
+            // opencl3's calls would run beside those of other cases.
+            if listed.report().device.contains("Oclgrind") {
+                return skipped(&name, "Oclgrind is not thread-safe");
+            }
+            case(name, move || body(&listed, User::on(&listed)?))
         })
     };
     devices.flat_map(on).collect()
