@@ -67,8 +67,8 @@ struct State {
 }
 
 thread_local! {
-    /// Whether the command that this thread is submitting is an unmap.
-    static UNMAPPING: Cell<bool> = const { Cell::new(false) };
+    /// Whether the command that this thread is submitting is a mark or an unmap.
+    static MOVES_NOTHING: Cell<bool> = const { Cell::new(false) };
 }
 
 impl Sandbox {
@@ -122,7 +122,14 @@ impl State {
             return Ok(());
         }
         self.calls += 1;
+        let shows_an_end = match call {
+            Call::Poll | Call::Wait => true,
+            Call::Submit(Then::Wait) => MOVES_NOTHING.get(),
+            _ => false,
+        };
         let exhausted = match self.plan.filter(|&(_, first)| number >= first) {
+            // A second look must not succeed, or the device's fate would depend on who looked.
+            _ if shows_an_end && self.hid_an_end => true,
             Some((Fault::Exhaustion, first)) => number == first,
             Some((Fault::LastingExhaustion, _)) => {
                 !matches!(call, Call::Poll | Call::Wait | Call::Submit(Then::Return | Then::Wait))
@@ -137,11 +144,7 @@ impl State {
             return Ok(());
         }
         self.strikes += 1;
-        self.hid_an_end |= match call {
-            Call::Poll | Call::Wait => true,
-            Call::Submit(_) => UNMAPPING.get(),
-            _ => false,
-        };
+        self.hid_an_end |= shows_an_end;
         let cause = DriverCode { call: "a driver call", name: "INJECTED_FAULT", code: -1 };
         Err(if self.lost { Error::lost(cause) } else { Error::out_of_memory(cause) })
     }
@@ -175,7 +178,7 @@ impl Interceptor for Injector {
     }
 
     fn rewrite<'a>(&self, command: Command<'a>) -> Command<'a> {
-        UNMAPPING.set(matches!(command, Command::Unmap { .. }));
+        MOVES_NOTHING.set(matches!(command, Command::Mark | Command::Unmap { .. }));
         command
     }
 
