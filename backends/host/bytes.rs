@@ -133,7 +133,11 @@ mod x86 {
                 };
                 for at in 0..lines {
                     // Hardware prefetchers stop at each page's end.
-                    _mm_prefetch::<_MM_HINT_T1>(src.wrapping_add(at * LINE + 4096).cast());
+                    #[allow(unused_unsafe, reason = "older compilers need the block")]
+                    // SAFETY: a prefetch of any address does nothing worse than nothing.
+                    unsafe {
+                        _mm_prefetch::<_MM_HINT_T1>(src.wrapping_add(at * LINE + 4096).cast());
+                    }
                     line(at * LINE);
                 }
             }
