@@ -94,7 +94,7 @@ fn declare_indirect(kernel: cl_kernel, bindings: &[Binding]) -> Result<()> {
             cl!(clSetKernelExecInfo(kernel, name, size, pointers.as_ptr().cast()))?;
         }
     }
-    // By the specification the list is enough, but Intel's CPU driver wants each kind allowed too.
+    // Intel's CPU driver refuses the launch unless each listed kind is allowed too.
     for (name, kind) in [
         (CL_KERNEL_EXEC_INFO_INDIRECT_HOST_ACCESS_INTEL, Kind::UsmHost),
         (CL_KERNEL_EXEC_INFO_INDIRECT_DEVICE_ACCESS_INTEL, Kind::UsmDevice),
