@@ -8,7 +8,6 @@ use memdom::{Kind, Result, Sampler, Source};
 use crate::{sources::*, support::Outcome};
 
 const IMAGES: &str = "
-#pragma OPENCL EXTENSION cl_khr_3d_image_writes : enable
 kernel void swap_channels(write_only image2d_t out, read_only image2d_t in) {
     int2 at = (int2)(get_global_id(0), get_global_id(1));
     write_imageui(out, at, read_imageui(in, at).wzyx);
