@@ -17,7 +17,11 @@ use crate::{
 const PAGE: usize = 4096;
 const CACHE_LINE: usize = 64;
 
-/// An owner, which stays in its box and is not called again, so that its bytes stay where they are.
+/// Keeps an owner, whose bytes may lie within it, at one address. A `Box` would not do: moving one
+/// asserts that no other pointer leads into it.
+type Fixed<O> = Vec<O>;
+
+/// An owner that is not moved or called again, so that its bytes stay where they are.
 struct Owned {
     owner: Box<dyn Any + Send + Sync>,
     address: usize,
@@ -26,9 +30,9 @@ struct Owned {
 
 impl Owned {
     fn new(owner: impl AsMut<[u8]> + Send + Sync + 'static) -> Self {
-        let mut owner = Box::new(owner);
-        let bytes = (*owner).as_mut();
-        Self { address: bytes.as_mut_ptr() as usize, len: bytes.len(), owner }
+        let mut owner: Fixed<_> = vec![owner];
+        let bytes = owner[0].as_mut();
+        Self { address: bytes.as_mut_ptr() as usize, len: bytes.len(), owner: Box::new(owner) }
     }
 
     fn into_handle(self, host: &Domain) -> MemoryHandle {
@@ -117,7 +121,8 @@ impl MemoryHandle {
             let claims = [piece.claim(&own, Access::Read), piece.claim(&whole, Access::Hint)];
             piece.checked("into_vec", || gate::pass(&claims, transfer::zero_now, || Ok(())))?;
             // SAFETY: the only piece has passed the gate, and is dropped next.
-            if let Some(mut vec) = unsafe { piece.allocation.take_owner::<Vec<u8>>() } {
+            let owner = unsafe { piece.allocation.take_owner::<Fixed<Vec<u8>>>() };
+            if let Some(mut vec) = owner.and_then(|mut owner| owner.pop()) {
                 vec.truncate(piece.len);
                 return Ok(vec);
             }
@@ -146,12 +151,12 @@ pub struct ReadOnly(pub(super) MemoryHandle);
 impl ReadOnly {
     /// As [`MemoryHandle::from_owner`], for a `memmap2::Mmap`, an `Arc<[u8]>` and the like.
     pub fn from_owner(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
-        let owner = Box::new(owner);
-        let bytes = (*owner).as_ref();
+        let owner: Fixed<_> = vec![owner];
+        let bytes = owner[0].as_ref();
         let (address, len) = (bytes.as_ptr() as usize, bytes.len());
-        // SAFETY: the bytes stay borrowed from the boxed owner, and every write needs a `&mut`
+        // SAFETY: the bytes stay borrowed from the fixed owner, and every write needs a `&mut`
         // handle, which this type never gives.
-        Self(unsafe { adopt(&Domain::host(), address, len, owner) })
+        Self(unsafe { adopt(&Domain::host(), address, len, Box::new(owner)) })
     }
 }
 
