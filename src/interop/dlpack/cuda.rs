@@ -2,7 +2,7 @@
 
 use std::{any::Any, ops::Range, sync::Arc};
 
-use cudarc::driver::sys::CUpointer_attribute as Attribute;
+use cudarc::driver::sys::{CUmemorytype::CU_MEMORYTYPE_DEVICE, CUpointer_attribute as Attribute};
 use dlpark::ffi::{DLDevice, DLDeviceType};
 
 use super::Exported;
@@ -66,13 +66,15 @@ fn check_reach(domain: &Domain, address: usize) -> Result<()> {
     let (_entered, ours) = (enter(link)?, context_of(link)?.0);
     let ask = |attribute: Attribute| {
         let mut value = 0usize;
-        // SAFETY: both attributes are pointers, and the driver checks the address.
+        // SAFETY: no attribute here is longer than a pointer, and the driver checks the address.
         unsafe { cu!(cuPointerGetAttribute((&raw mut value).cast(), attribute, address as u64)) }
             .map_or(0, |()| value)
     };
-    // Memory from a stream's pool, or mapped by hand, has no context.
+    // Memory from a stream's pool, or mapped by hand, has no context. Where the device can page
+    // ordinary RAM in, so may that, and only its type tells it apart.
     let foreign = domain.kind() == Kind::Cuda
-        && ![0, ours].contains(&ask(Attribute::CU_POINTER_ATTRIBUTE_CONTEXT));
+        && (![0, ours].contains(&ask(Attribute::CU_POINTER_ATTRIBUTE_CONTEXT))
+            || ask(Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE) != CU_MEMORYTYPE_DEVICE as usize);
     if foreign || ask(Attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER) != address {
         return Err(Error::invalid(format!("{address:#x} is no address in {domain}")));
     }
