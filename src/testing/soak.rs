@@ -58,16 +58,17 @@ pub struct Gauge {
     pub levels_off: Option<bool>,
 }
 
-/// A resource, how much of it may come and go with each thread's work, and how to count it.
-type Meter = (&'static str, usize, fn(&Injector) -> Option<usize>);
+/// A resource, how much of it may be added for each thread and for each pool, and how to count it.
+/// A pool's cache meets its rarer sizes only late in a soak.
+type Meter = (&'static str, [usize; 2], fn(&Injector) -> Option<usize>);
 
 const METERS: [Meter; 6] = [
-    ("resident KiB", 16 << 10, |_| process_status("VmRSS:")),
-    ("threads", 8, |_| process_status("Threads:")),
-    ("file descriptors", 4, |_| Some(std::fs::read_dir("/proc/self/fd").ok()?.count())),
-    ("driver allocations", 64, |injector| Some(injector.outstanding().allocations)),
-    ("driver streams", 16, |injector| Some(injector.outstanding().streams)),
-    ("driver events", 16, |injector| Some(injector.outstanding().fences)),
+    ("resident KiB", [16 << 10, 1 << 10], |_| process_status("VmRSS:")),
+    ("threads", [8, 0], |_| process_status("Threads:")),
+    ("file descriptors", [4, 0], |_| Some(std::fs::read_dir("/proc/self/fd").ok()?.count())),
+    ("driver allocations", [64, 64], |injector| Some(injector.outstanding().allocations)),
+    ("driver streams", [16, 1], |injector| Some(injector.outstanding().streams)),
+    ("driver events", [16, 0], |injector| Some(injector.outstanding().fences)),
 ];
 
 type Sample = [Option<usize>; METERS.len()];
@@ -126,12 +127,11 @@ impl Harness {
             }))
         })?;
 
-        let operations = operations.into_inner();
+        let (operations, pools) = (operations.into_inner(), counted.len() * self.thresholds.len());
         let gauges = METERS.iter().enumerate().filter_map(|(index, &(name, slack, _))| {
             let levels: Vec<_> = samples.iter().filter_map(|sample| sample[index]).collect();
-            let slack =
-                (operations >= WARM_AFTER).then(|| slack.saturating_mul(soak.threads.max(1)));
-            Gauge::from_levels(name, &levels, slack)
+            let slack = slack[0] * soak.threads.max(1) + slack[1] * pools;
+            Gauge::from_levels(name, &levels, (operations >= WARM_AFTER).then_some(slack))
         });
         let (failure, gauges) = (ended_by.into_inner().flatten(), gauges.collect());
         Ok(SoakReport { operations, elapsed: start.elapsed(), failure, gauges })
