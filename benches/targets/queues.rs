@@ -7,8 +7,11 @@ use crate::{
     plain,
 };
 
+/// A call, and what finishes a run of them.
+type Contender<'a> = (&'a mut dyn FnMut(), &'a dyn Fn());
+
 /// The seconds that one call keeps its caller, over runs of 200 that each end in `finish`.
-pub fn queueing<const N: usize>(mut contenders: [(&mut dyn FnMut(), &dyn Fn()); N]) -> [f64; N] {
+pub fn queueing<const N: usize>(mut contenders: [Contender<'_>; N]) -> [f64; N] {
     let mut samples = [const { Vec::new() }; N];
     for _ in 0..31 {
         for ((call, finish), samples) in contenders.iter_mut().zip(&mut samples) {
