@@ -73,6 +73,21 @@ fn bounds(range: impl RangeBounds<usize>) -> Bounds {
     (range.start_bound().cloned(), range.end_bound().cloned())
 }
 
+/// `Integer`, `Float` or `Bytes`.
+#[inline]
+pub(super) fn kind_of<T: Pod>() -> Takes {
+    macro_rules! is_any_of {
+        ($($number:ty)*) => { $(TypeId::of::<T>() == TypeId::of::<$number>())||* };
+    }
+    if is_any_of!(f32 f64) {
+        Takes::Float
+    } else if is_any_of!(u8 u16 u32 u64 usize i8 i16 i32 i64 isize) {
+        Takes::Integer
+    } else {
+        Takes::Bytes
+    }
+}
+
 impl<'a> Arg<'a> {
     #[inline]
     fn new(checked: Result<(Binding, Option<Region>)>) -> Self {
@@ -142,17 +157,8 @@ impl<'a> Arg<'a> {
     /// A number, an array for a vector type, or a struct.
     #[inline]
     pub fn value<T: Pod>(value: T) -> Self {
-        macro_rules! is_any_of {
-            ($($number:ty)*) => { $(TypeId::of::<T>() == TypeId::of::<$number>())||* };
-        }
-        let kind = if is_any_of!(f32 f64) {
-            Takes::Float
-        } else if is_any_of!(u8 u16 u32 u64 usize i8 i16 i32 i64 isize) {
-            Takes::Integer
-        } else {
-            Takes::Bytes
-        };
-        Self::plain(Binding::Value(SmallVec::from_slice(bytemuck::bytes_of(&value)), kind))
+        let bytes = SmallVec::from_slice(bytemuck::bytes_of(&value));
+        Self::plain(Binding::Value(bytes, kind_of::<T>()))
     }
 
     /// A value, as its bytes.

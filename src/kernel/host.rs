@@ -13,7 +13,8 @@ use std::{
 use bytemuck::Pod;
 
 use super::{
-    backend::{Binding, Call, Limits},
+    argument::kind_of,
+    backend::{Binding, Call, Limits, Takes},
     check::in_argument,
 };
 use crate::{Error, Result, transfer::crew};
@@ -83,15 +84,18 @@ impl HostCall<'_> {
         self.slice::<T>(index, true).map(|items| unsafe { &*(items as *const [Cell<T>]) })
     }
 
-    /// An argument that is a value, bytes or the number of the pass.
+    /// An argument that is a value, bytes or the number of the pass. An integer does not pass for
+    /// a float, nor a float for an integer.
     pub fn value<T: Pod>(&self, index: usize) -> Result<T> {
-        let bytes = match self.call.bindings.get(index) {
-            Some(Binding::Value(bytes, _)) => Some(&bytes[..]),
-            Some(Binding::Pass) => Some(bytemuck::bytes_of(&self.call.pass)),
+        let given = match self.call.bindings.get(index) {
+            Some(Binding::Value(bytes, kind)) => Some((&bytes[..], *kind)),
+            Some(Binding::Pass) => Some((bytemuck::bytes_of(&self.call.pass), Takes::Integer)),
             _ => None,
         };
-        bytes
-            .and_then(|bytes| bytemuck::try_pod_read_unaligned(bytes).ok())
+        let wanted = kind_of::<T>();
+        given
+            .filter(|&(_, kind)| kind == wanted || [kind, wanted].contains(&Takes::Bytes))
+            .and_then(|(bytes, _)| bytemuck::try_pod_read_unaligned(bytes).ok())
             .ok_or_else(|| self.mismatch(index, format_args!("a value of {}", type_name::<T>())))
     }
 

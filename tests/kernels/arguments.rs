@@ -134,6 +134,7 @@ fn closure_arguments() -> Outcome {
     let (blend, queue, input) = (kernel(&host, "blend")?, host.queue()?, host.create(16)?);
     for (words, second, third) in [
         (["argument 2", "a float of 8 bytes"], Arg::read(&input), Some(Arg::value(0f64))),
+        (["argument 2", "a float of 4 bytes"], Arg::read(&input), Some(Arg::value(0f32))),
         (["argument 2", "nothing"], Arg::read(&input), None),
         (["argument 1", "an integer"], Arg::value(0u64), None),
         (["argument 1", "aligned"], Arg::read_range(&input, 1..5), None),
