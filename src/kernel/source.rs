@@ -87,6 +87,12 @@ impl Source {
             Language::Ptx => (&self.ptx, &[][..]),
         };
         let Some(text) = text else { return Ok(None) };
+        // The driver would take it for a cubin, and follow its offsets past the end.
+        if language == Language::Ptx && text.starts_with('\x7f') {
+            return Err(Error::invalid(
+                "the PTX starts as a binary does; see Program::from_binary",
+            ));
+        }
         // Some tools end their PTX with one.
         let text = without_nul("the source", text.trim_end_matches('\0'))?;
         let options = options.iter().map(|option| without_nul("an option", option));

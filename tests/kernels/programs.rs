@@ -146,6 +146,7 @@ fn ptx_errors(domain: &Domain) -> Outcome {
     assert!(matches!(&error, Error::Build { log, .. } if log.contains("no_such_inst")), "{error}");
     let garbage = Program::build(domain, &Source::new().ptx("not PTX"));
     assert!(matches!(garbage, Err(Error::Build { .. })), "{garbage:?}");
+    assert_invalid(Program::build(domain, &Source::new().ptx("\x7fELF\x02\x01")), &["binary"]);
     Ok(())
 }
 
