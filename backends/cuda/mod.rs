@@ -218,8 +218,11 @@ impl Driver for Cuda {
         true
     }
 
-    fn copies_rows(&self, _: Kind, _: Kind, pitch: usize) -> bool {
-        pitch <= self.longest_pitch
+    fn copies_rows(&self, dst: Kind, src: Kind, pitch: usize) -> bool {
+        // Within the device, the driver may refuse any pitch that is not from `cuMemAllocPitch`.
+        let crosses_link =
+            [dst, src].iter().any(|kind| matches!(kind, Kind::Host | Kind::CudaPinned));
+        crosses_link && pitch <= self.longest_pitch
     }
 
     fn has_helpers(&self) -> bool {
