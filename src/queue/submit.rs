@@ -225,9 +225,11 @@ impl Timeline {
         });
         ticket.note(&mut state, outcome.map_err(|error| work.blame(error)));
 
+        let has_kernel = work.kernel().is_some();
         match state.flying.back_mut() {
             Some(flight) if joins => {
                 flight.last = number;
+                flight.has_kernel |= has_kernel;
                 flight.held.append(&mut held);
             }
             _ => {
@@ -237,6 +239,7 @@ impl Timeline {
                     first: number,
                     last: number,
                     ending,
+                    has_kernel,
                     held,
                     receipt,
                 });

@@ -48,6 +48,8 @@ pub(super) struct Flight {
     pub(super) first: u64,
     pub(super) last: u64,
     pub(super) ending: Ending,
+    /// Whether a user's kernel is among them, which may run for any time however few its items.
+    pub(super) has_kernel: bool,
     pub(super) held: Vec<Held>,
     pub(super) receipt: Option<Box<Receipt>>,
 }
@@ -202,7 +204,8 @@ impl Timeline {
         Ok(())
     }
 
-    /// Where the stream holds only brief work, waiting for all of it costs less than a fence.
+    /// Where the stream holds only brief transfers, waiting for all of them costs less than a fence.
+    /// It keeps every other user of the queue out meanwhile, so it is never done for a kernel.
     fn wait_without_fence(&self, number: u64) {
         if self.is_done(number) || !self.generation.is_current() {
             return;
@@ -211,6 +214,7 @@ impl Timeline {
         if let (Some(stream), 1, Some(flight)) =
             (state.stream, state.flying.len(), state.flying.front_mut())
             && let Ending::Open { brief: true } = flight.ending
+            && !flight.has_kernel
         {
             // SAFETY: the stream lives until nothing is flying. A failure loses the device.
             _ = unsafe { self.link.drain(stream) };

@@ -1,7 +1,10 @@
 //! Launches among transfers, queues and threads, and in passes.
 #![expect(clippy::undocumented_unsafe_blocks, reason = "each grid lies within its arguments")]
 
-use std::sync::{Arc, Mutex};
+use std::{
+    sync::{Arc, Mutex, mpsc},
+    time::Duration,
+};
 
 use libtest_mimic::Trial;
 use memdom::{Arg, Buffer, Domain, Kernel, Kind, Source, testing::Stall};
@@ -19,6 +22,7 @@ pub fn cases() -> Vec<Vec<Trial>> {
         in_each_domain("passes", passes),
         in_kinds("cancel", DEVICES_AND_HOST, cancel),
         concurrent("many_threads", DEVICES_AND_HOST, many_threads),
+        in_kinds("polled_while_waited_for", &[Kind::SvmFine], polled_while_waited_for),
         vec![case("closure_inside_a_rayon_pool", closure_inside_a_rayon_pool)],
     ]
 }
@@ -148,6 +152,29 @@ fn many_threads(domain: &Domain) -> Outcome {
         threads.into_iter().try_for_each(|thread| thread.join().expect("no thread panics"))
     })?;
     Ok(common.finish()?)
+}
+
+/// A kernel of one item can run for any time, and a wait for it must not hold the queue meanwhile.
+fn polled_while_waited_for(domain: &Domain) -> Outcome {
+    let source =
+        Source::new().opencl("kernel void spin(global volatile uint *go) { while (!*go); }");
+    let (spin, queue) = (Kernel::build(domain, &source, "spin")?, domain.queue()?);
+    let mut flag = Buffer::from_slice(domain, &[0u32])?;
+    let go = flag.map_mut(..)?.as_mut_ptr();
+    let event = unsafe { queue.launch(&spin, 1, [Arg::write(&mut flag)]) }?;
+    std::thread::scope(|scope| {
+        let (sender, polls) = mpsc::channel();
+        let (event, waiter) = (&event, scope.spawn(|| event.wait()));
+        scope.spawn(move || {
+            std::thread::sleep(Duration::from_millis(50));
+            sender.send(event.try_wait())
+        });
+        let polled = polls.recv_timeout(Duration::from_secs(10));
+        // SAFETY: fine-grained memory is mapped in place, and the kernel only reads this word.
+        unsafe { go.write_volatile(1) };
+        assert!(matches!(polled, Ok(Ok(false))), "{polled:?}");
+        Ok(waiter.join().expect("no panic")?)
+    })
 }
 
 /// A caller that ran other jobs of its pool while it waited would ask for its own lock again.
