@@ -25,6 +25,13 @@ pub(super) struct Enqueue {
     pub(super) event: *mut cl_event,
 }
 
+impl Enqueue {
+    /// For a command that has more following it.
+    fn unwatched(self) -> Self {
+        Self { blocking: CL_FALSE, event: ptr::null_mut(), ..self }
+    }
+}
+
 const NO_WAITS: *const cl_event = ptr::null();
 
 fn is_usm(kind: Kind) -> bool {
@@ -79,17 +86,23 @@ impl OpenCl {
                 }
                 Command::Copy { dst, src, len } if self.copies_bytewise(dst, src, len) => {
                     let body = len / 16 * 16;
-                    self.copy(
-                        Enqueue { blocking: CL_FALSE, event: ptr::null_mut(), ..to },
-                        dst,
-                        src,
-                        body,
-                    )?;
+                    self.copy(to.unwatched(), dst, src, body)?;
                     self.copy(to, dst.add(body), src.add(body), len - body)
                 }
                 Command::Copy { dst, src, len } => self.copy(to, dst, src, len),
                 Command::CopyRows { dst, src, width, rows } => {
-                    copy_rows(to, dst, src, [width, rows, 1])
+                    match copy_rows(to, dst, src, [width, rows, 1]) {
+                        // NVIDIA's driver wants each row's whole pitch to lie within the buffer.
+                        Err(Error::Driver { cause, .. })
+                            if cause.code == cl3::error_codes::CL_INVALID_VALUE =>
+                        {
+                            (0..rows).try_for_each(|row| {
+                                let to = if row + 1 < rows { to.unwatched() } else { to };
+                                self.copy(to, dst.0.add(row * dst.1), src.0.add(row * src.1), width)
+                            })
+                        }
+                        copied => copied,
+                    }
                 }
                 Command::Fill { dst, len, pattern } => self.fill(to, dst, len, pattern),
                 Command::Helper { kernel, memory, values, groups } => {

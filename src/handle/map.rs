@@ -12,7 +12,7 @@ use bytemuck::Pod;
 use super::{MemoryHandle, Piece, piece::check_range};
 use crate::{
     Domain, Error, Kind, Result,
-    driver::{HostAccess, MapMode},
+    driver::{ALIGNMENT, HostAccess, MapMode},
     gate::{self, Access},
     transfer::{self, Fill, layout::Layout},
     work::run_now,
@@ -106,6 +106,10 @@ impl Piece {
             _ => return Ok(None),
         };
         if mode == MapMode::Overwrite {
+            // A map that is turned down for its alignment must not have zeroed anything.
+            if by_driver && !(domain.device().info().shares_ram && aim.alignment == ALIGNMENT) {
+                return Ok(None);
+            }
             run_now(&Fill::new(
                 "map_overwrite",
                 self.end(range.start),

@@ -84,6 +84,12 @@ impl<'a> Recorder<'a> {
         Ok(self.concluded.take().flatten())
     }
 
+    /// Blocks until the commands so far have ended.
+    pub(super) fn wait(&mut self) -> Result<()> {
+        // SAFETY: the stream is live.
+        unsafe { self.link.drain(self.stream) }
+    }
+
     #[inline]
     pub(crate) fn hold(&mut self, held: impl IntoIterator<Item = Held>) {
         self.held.extend(held);

@@ -34,7 +34,7 @@ pub fn serve(programs: &[&[Program]]) -> Option<ExitCode> {
 }
 
 pub fn command(name: &str, argument: impl ToString) -> std::io::Result<Command> {
-    let mut command = Command::new(env::current_exe()?);
+    let mut command = crate::support::command(env::current_exe()?);
     command.args([FLAG, name, &argument.to_string()]).env_remove("MEMDOM_DOMAIN");
     Ok(command)
 }

@@ -12,8 +12,8 @@ use crate::{
     scenarios::{self, Damage, LEN, Role, Scenario, Stage},
 };
 
-/// Later calls only repeat these, for another row or chunk.
-const MOST_CALLS: usize = 24;
+/// Past this many, calls only repeat, for another row, chunk or poll. The last few are tried too.
+const MOST_CALLS: usize = 48;
 
 type Tune = fn(&mut Tuning);
 
@@ -95,7 +95,7 @@ impl Sweep<'_> {
     /// Returns how many calls were made to fail.
     fn run(&self) -> Fallible<usize> {
         let (calls, mut strikes) = (self.named(Fault::Exhaustion, usize::MAX)?.0, 0);
-        for spared in 0..calls.min(MOST_CALLS) {
+        for spared in (0..calls).filter(|&call| call < MOST_CALLS || calls - call <= 8) {
             for fault in [Fault::Exhaustion, Fault::LastingExhaustion, Fault::DeviceLost] {
                 strikes += self.named(fault, spared)?.1;
             }

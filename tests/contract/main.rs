@@ -42,6 +42,7 @@ const CHILDREN: &[&[child::Program]] = &[
 ];
 
 fn main() -> ExitCode {
+    support::remember_drivers();
     if let Some(code) = child::serve(CHILDREN) {
         return code;
     }

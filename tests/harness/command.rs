@@ -16,7 +16,7 @@ fn memdom(arguments: &str) -> Result<Command, Box<dyn Error>> {
     let (this, name) =
         (std::env::current_exe()?, format!("memdom{}", std::env::consts::EXE_SUFFIX));
     let found = this.ancestors().skip(1).take(2).map(|it| it.join(&name)).find(|it| it.is_file());
-    let mut command = Command::new(found.ok_or("the command is not built")?);
+    let mut command = crate::support::command(found.ok_or("the command is not built")?);
     command.args(arguments.split(' ')).env_remove("MEMDOM_REQUIRE");
     Ok(command)
 }

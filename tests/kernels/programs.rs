@@ -109,7 +109,9 @@ fn queries(domain: &Domain) -> Outcome {
     if domain.kind() == Kind::Host {
         return Ok(());
     }
-    assert!(program.kernel("rotate_tile")?.local_memory() >= 1024);
+    // PoCL 5 leaves a kernel's own local arrays out of this figure.
+    let local = program.kernel("rotate_tile")?.local_memory();
+    assert!(local >= 1024 || (local == 0 && domain.report().driver.contains("PoCL")));
     if is_cuda(domain) {
         let spills = r#"extern "C" __global__ void __launch_bounds__(64) spill(int *x) {
             volatile int own[500];

@@ -1,12 +1,32 @@
 //! One named case for each domain or pair, and a visible one for each kind that is absent.
 #![allow(dead_code, reason = "each test program uses its own part")]
 
-use std::process::ExitCode;
+use std::{
+    env,
+    ffi::{OsStr, OsString},
+    process::{Command, ExitCode},
+    sync::LazyLock,
+};
 
 use libtest_mimic::{Arguments, Trial};
 use memdom::{Domain, Kind};
 
 pub type Outcome = Result<(), Box<dyn std::error::Error>>;
+
+/// Khronos's ICD loader cuts this variable short in place, so it is read before any driver loads.
+static ICD_FILES: LazyLock<Option<OsString>> = LazyLock::new(|| env::var_os("OCL_ICD_FILENAMES"));
+
+/// Call first in a program that starts children with [`command`].
+pub fn remember_drivers() {
+    LazyLock::force(&ICD_FILES);
+}
+
+/// A child that finds the same drivers as this process.
+pub fn command(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.envs(ICD_FILES.iter().map(|files| ("OCL_ICD_FILENAMES", files)));
+    command
+}
 
 pub fn case(name: impl Into<String>, body: impl FnOnce() -> Outcome + Send + 'static) -> Trial {
     Trial::test(name, move || body().map_err(Into::into))

@@ -98,6 +98,10 @@ unsafe fn bounce(
         // SAFETY: the chunk is within the caller's ranges, and the stream runs in order.
         unsafe {
             copy_run(recorder, device, [via, src.add(start)], len)?;
+            if via.is_resident() && !via.info.pinned {
+                // A driver may take its copy of ordinary RAM at the call, and not in stream order.
+                recorder.wait()?;
+            }
             copy_run(recorder, device, [dst.add(start), via], len)?;
         }
     }
