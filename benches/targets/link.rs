@@ -104,6 +104,37 @@ pub fn medium(bench: &mut Bench) {
     }
 }
 
+/// Sets of thresholds take turns, so that a noisy machine treats them alike.
+pub fn tunings(bench: &mut Bench) {
+    let (total, options) = (bench.large(), bench.options.clone());
+    let (random, mut out, mut turn) = (bench.random(total), vec![1; total], 0);
+    for domain in bench.gpu_domains(&ON_CARD) {
+        let tuned =
+            |settings: &String| Bench::tuned(domain.clone(), settings).create(total).unwrap();
+        let mut handles: Vec<_> = options.against.iter().map(tuned).collect();
+        let mut lines = vec![String::new(); handles.len()];
+        for &len in &options.sizes {
+            let mut samples = vec![[Vec::new(), Vec::new()]; handles.len()];
+            for _ in 0..(8 * total / len).min(41) | 1 {
+                for (handle, [up, down]) in handles.iter_mut().zip(&mut samples) {
+                    turn += 1;
+                    let at = turn % (total / len) * len;
+                    up.push(time(1, &mut || handle.write(0, &random[at..][..len]).unwrap()));
+                    down.push(time(1, &mut || handle.read(0, &mut out[at..][..len]).unwrap()));
+                    assert!(out[at..][..4096] == random[at..][..4096]);
+                }
+            }
+            for (line, ways) in lines.iter_mut().zip(samples) {
+                let [up, down] = ways.map(|samples| len as f64 / median(samples) / 1e9);
+                *line += &format!(" | {} up {up:4.1} down {down:4.1}", size(len));
+            }
+        }
+        for (settings, line) in options.against.iter().zip(lines) {
+            bench.note(&format!("{domain} {settings}"), &line);
+        }
+    }
+}
+
 /// The median of three calls, whose results are dropped outside the clock.
 fn cold<T>(mut call: impl FnMut() -> T, mut after: impl FnMut()) -> f64 {
     let once = |_| {

@@ -43,12 +43,13 @@ const SUITES: &[(&str, Suite, bool)] = &[
     ("file", shapes::files, true),
     ("mirror", shapes::mirror, true),
     ("sweep", sweep::run, false),
+    ("tunings", link::tunings, false),
 ];
 
 /// Times memdom beside plain driver calls.
 #[derive(Parser, Clone)]
 pub struct Options {
-    /// The suites to run; all but `sweep` if none is named.
+    /// The suites to run; all but `sweep` and `tunings` if none is named.
     #[arg(value_parser = clap::builder::PossibleValuesParser::new(SUITES.iter().map(|suite| suite.0)))]
     suites: Vec<String>,
     /// Only these domains, as in `cuda,opencl:1`.
@@ -63,6 +64,9 @@ pub struct Options {
     /// Thresholds to try, as in `ring=64M,copiers=8`. Each use repeats the suites.
     #[arg(long)]
     tune: Vec<String>,
+    /// Thresholds as for `--tune`, which the suite `tunings` times in turns.
+    #[arg(long)]
+    against: Vec<String>,
     /// The creates in the random trace.
     #[arg(long, default_value_t = 1_000_000)]
     trace: usize,

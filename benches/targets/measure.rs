@@ -75,21 +75,19 @@ impl Bench {
         let all = Domain::all()
             .into_iter()
             .filter(|domain| kinds.contains(&domain.kind()) && chosen(domain));
-        all.map(|domain| self.tuned(domain)).collect()
+        all.map(|domain| Self::tuned(domain, &self.tuning)).collect()
     }
 
     pub fn gpu_domains(&self, kinds: &[Kind]) -> Vec<Domain> {
         self.domains(kinds).into_iter().filter(|domain| domain.report().capabilities.gpu).collect()
     }
 
-    fn tuned(&self, domain: Domain) -> Domain {
-        if self.tuning.is_empty() {
+    pub fn tuned(domain: Domain, settings: &str) -> Domain {
+        if settings.is_empty() {
             return domain;
         }
         let sandbox = Sandbox::new(&domain).tune(|tuning| {
-            for (name, value) in
-                self.tuning.split(',').filter_map(|setting| setting.split_once('='))
-            {
+            for (name, value) in settings.split(',').filter_map(|setting| setting.split_once('=')) {
                 let unit = if value.ends_with('M') {
                     MIB
                 } else if value.ends_with('K') {
@@ -106,6 +104,7 @@ impl Bench {
                     "stage_from" => &mut tuning.stage_from,
                     "kernel_from" => &mut tuning.kernel_from,
                     "piece" => &mut tuning.piece,
+                    "share" => &mut tuning.share,
                     "ring" => &mut tuning.ring,
                     "smallest_chunk" => &mut tuning.smallest_chunk,
                     "largest_chunk" => &mut tuning.largest_chunk,

@@ -94,6 +94,8 @@ impl Setup<'_> {
         });
         file.rewind().unwrap();
         if load {
+            // A range past the end must change nothing.
+            assert!(file.metadata().unwrap().len() >= self.len as u64);
             file.read_exact(bytes).unwrap();
             in_place.is_none().then(|| self.plain.write(AT, bytes));
         } else {

@@ -26,6 +26,8 @@ pub struct Tuning {
     pub kernel_from: usize,
     /// What one copier takes at a time. A power of two.
     pub piece: usize,
+    /// A staged transfer takes on a copier for each of these.
+    pub share: usize,
     /// The size of a staging ring. A power of two.
     pub ring: usize,
     /// The first and last transfers between ring and device.
@@ -61,6 +63,7 @@ impl Tuning {
             streaming_out_from: 4 * cache,
             kernel_from: if info.slow_copies { 64 << 10 } else { 1 << 20 },
             piece: cache / 8,
+            share: 384 << 10,
             ring: 32 << 20,
             smallest_chunk: 256 << 10,
             largest_chunk: 8 << 20,
@@ -79,7 +82,9 @@ impl Tuning {
         for size in [&mut self.piece, &mut self.ring] {
             *size = (*size).clamp(1, 1 << 30).next_power_of_two();
         }
-        for size in [&mut self.smallest_chunk, &mut self.largest_chunk, &mut self.bounce] {
+        for size in
+            [&mut self.smallest_chunk, &mut self.largest_chunk, &mut self.bounce, &mut self.share]
+        {
             *size = (*size).clamp(1, 1 << 30);
         }
         self.kernel_from = self.kernel_from.min(isize::MAX.unsigned_abs());

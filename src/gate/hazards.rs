@@ -2,8 +2,6 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
-use smallvec::SmallVec;
-
 use super::Dependencies;
 use crate::queue::Mark;
 
@@ -12,7 +10,7 @@ struct Segment {
     end: usize,
     writer: Option<Mark>,
     /// Since the writer: the latest from each queue.
-    readers: SmallVec<[Mark; 1]>,
+    readers: Vec<Mark>,
 }
 
 impl Segment {
@@ -27,7 +25,9 @@ impl Segment {
             return mark.merge_into(&mut self.readers);
         }
         // The new work waits for the old, so it stands for it from now on.
-        self.readers.clear();
+        if !self.readers.is_empty() {
+            self.readers.clear();
+        }
         match &mut self.writer {
             Some(writer) => writer.clone_from(mark),
             none => *none = Some(mark.clone()),
@@ -50,6 +50,7 @@ impl Hazards {
 
     /// Adds the work that conflicts with an access to `after`, then records the access if it has
     /// a mark. Work from the mark's own queue is in order already.
+    #[inline]
     pub(super) fn admit(
         &mut self,
         range: Range<usize>,

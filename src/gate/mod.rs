@@ -77,7 +77,7 @@ impl Loan {
 pub(crate) type Claims<'a> = SmallVec<[Claim<'a>; 4]>;
 
 /// The work that must end first: the latest from each queue.
-pub(crate) type Dependencies = SmallVec<[Mark; 2]>;
+pub(crate) type Dependencies = Vec<Mark>;
 
 /// Zeroes a range that nothing has touched yet, at once or by work that the mark stands for.
 pub(crate) type Zero = fn(&Arc<Allocation>, Range<usize>) -> Result<Option<Mark>>;

@@ -6,7 +6,11 @@ use std::{
 };
 
 use super::{MemoryHandle, Strided, request::RectEnd};
-use crate::{Result, transfer::End, work::run_now};
+use crate::{
+    Result,
+    transfer::{End, layout::RUN_COST},
+    work::run_now,
+};
 
 pub(crate) fn ram_rect(bytes: *const [u8], at: Strided) -> RectEnd {
     (End::borrowed(bytes.cast()), bytes.len(), at)
@@ -82,14 +86,31 @@ impl MemoryHandle {
         run_now(&self.piece().fill_rect(at, extent, pattern)?)
     }
 
+    /// Whether a batch is in bounds, and quickest as plain loads and stores on this thread.
+    fn takes_at_once(&self, mut parts: impl Iterator<Item = (usize, usize)>) -> bool {
+        let mut cost = 0;
+        parts.all(|(offset, len)| {
+            self.piece().quick(offset, len).is_some() && {
+                cost += len + RUN_COST;
+                self.piece().allocation.is_open_to(cost)
+            }
+        })
+    }
+
     /// Writes each part at its offset. All are checked first, and where they overlap, the later
     /// one wins. Small parts are packed, sent together, and placed by the device.
     pub fn write_many(&mut self, parts: &[(usize, &[u8])]) -> Result<()> {
+        if self.takes_at_once(parts.iter().map(|(offset, data)| (*offset, data.len()))) {
+            return parts.iter().try_for_each(|(offset, data)| self.write(*offset, data));
+        }
         run_now(&self.piece().write_many(parts.iter().copied())?)
     }
 
     /// Fills each part from its offset. All are checked first.
     pub fn read_many(&self, parts: &mut [(usize, &mut [u8])]) -> Result<()> {
+        if self.takes_at_once(parts.iter().map(|(offset, out)| (*offset, out.len()))) {
+            return parts.iter_mut().try_for_each(|(offset, out)| self.read(*offset, out));
+        }
         run_now(
             &self
                 .piece()

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use smallvec::{Array, SmallVec};
-
 use super::{
     Timeline,
     timeline::{Callback, Status},
@@ -48,7 +46,7 @@ impl Mark {
 
     /// Adds this to a list that keeps the latest unfinished mark of each queue.
     #[inline]
-    pub(crate) fn merge_into<A: Array<Item = Mark>>(&self, marks: &mut SmallVec<A>) {
+    pub(crate) fn merge_into(&self, marks: &mut Vec<Mark>) {
         match marks.iter_mut().find(|mark| mark.shares_queue(self)) {
             Some(mark) => mark.number = mark.number.max(self.number),
             None => {

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use super::{
     Event, Mark, Timeline,
     receipt::{Clock, Outcome, Receipt},
@@ -39,7 +37,7 @@ pub(super) struct Job {
     ticket: Ticket,
 }
 
-type Fences = SmallVec<[Arc<Fence>; 2]>;
+type Fences = Vec<Arc<Fence>>;
 
 impl Timeline {
     /// Queues `work` behind `after` and behind whatever its claims conflict with.
@@ -91,6 +89,12 @@ impl Timeline {
             ticket.admitted = gate::enter(&claims, &mark, transfer::zero_soon, &mut after);
         }
 
+        for Mark { timeline, number } in &after {
+            // Work that nobody waits for would otherwise be a dependency for ever.
+            if timeline.awaited.fetch_max(*number, Ordering::Relaxed) >= *number {
+                _ = timeline.poll_under_lock(*number, &mut due);
+            }
+        }
         let placement = work.placement(&self.link);
         if let Placement::Stream { brief } = placement
             && let Some(fences) = self.fences_for(&after)

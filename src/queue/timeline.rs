@@ -91,6 +91,8 @@ pub(crate) struct Timeline {
     pub(super) completed: AtomicU64,
     /// The last operation that is on the stream or over. Written under the lock of `state`.
     pub(super) started: AtomicU64,
+    /// The last operation that another queue's work has depended on.
+    pub(super) awaited: AtomicU64,
     /// The last operation given to the worker. Written under the lock of `state`.
     pub(super) handed_over: AtomicU64,
     /// The first operation whose end was not seen, because the device was lost.
@@ -137,6 +139,7 @@ impl Timeline {
             issued: Mutex::new(0),
             completed: AtomicU64::new(0),
             started: AtomicU64::new(0),
+            awaited: AtomicU64::new(0),
             handed_over: AtomicU64::new(0),
             lost_from: AtomicU64::new(u64::MAX),
             ran_short: AtomicU64::new(0),
@@ -336,6 +339,15 @@ pub(super) struct Due(Vec<Callback>);
 impl Drop for Due {
     #[inline]
     fn drop(&mut self) {
+        if !self.0.is_empty() {
+            self.call();
+        }
+    }
+}
+
+impl Due {
+    #[inline(never)]
+    fn call(&mut self) {
         for callback in self.0.drain(..) {
             // Users' wakers and destructors run here, and one's panic must not stop the others.
             _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(callback));

@@ -48,6 +48,7 @@ impl Thresholds {
             stage_from: eager(500),
             kernel_from: eager(700),
             piece: 256,
+            share: 300,
             ring: 2048,
             smallest_chunk: 128,
             largest_chunk: 1024,

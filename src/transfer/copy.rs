@@ -184,7 +184,9 @@ impl Work for Transfer {
 
     #[inline]
     unsafe fn submit(&self, recorder: &mut Recorder<'_>) -> Result<()> {
-        self.ends.iter().for_each(|end| recorder.hold(end.owner()));
+        for owner in self.ends.iter().filter_map(End::owner) {
+            recorder.hold(Some(owner));
+        }
         // SAFETY: the placement found both ends on this device, and the gate has cleared them.
         unsafe {
             native::copy(recorder, self.domain().device(), self.spots(), &self.layout.whole())

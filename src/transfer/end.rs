@@ -47,7 +47,7 @@ impl End {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn spot(&self) -> Spot<'_> {
         match self {
             End::Memory { allocation, offset } => {
@@ -100,7 +100,6 @@ impl<'a> Spot<'a> {
         Self { place, device: domain.device(), info: domain.info() }
     }
 
-    #[inline]
     pub(super) fn ram(address: usize) -> Self {
         Self::in_slot(discover::host(), 0, Place::new(Kind::Host, address))
     }

@@ -47,6 +47,7 @@ impl<'a> Fill<&'a [u8]> {
         Self { operation, dst, layout, pattern }
     }
 
+    #[inline]
     pub(crate) fn into_owned(self) -> Result<Fill<SmallVec<[u8; 16]>>> {
         let pattern = if self.pattern.len() <= 16 {
             SmallVec::from_slice(self.pattern)
@@ -61,6 +62,7 @@ impl<'a> Fill<&'a [u8]> {
 }
 
 impl<P: AsRef<[u8]>> Fill<P> {
+    #[inline]
     fn is_by_host(&self) -> bool {
         let dst = self.dst.spot();
         let gains_by_mapping =
@@ -140,6 +142,9 @@ impl<P: AsRef<[u8]>> Work for Fill<P> {
         // SAFETY: the first row, and the copies of it, are the rows that the gate has cleared.
         unsafe {
             native::fill(recorder, dst, self.layout.mean_run(), self.pattern.as_ref())?;
+            if let Layout::Flat(_) = self.layout {
+                return Ok(());
+            }
             self.spreads().try_for_each(|(distance, layout)| {
                 native::copy(recorder, dst.device, [dst.add(distance), dst], &layout.whole())
             })

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::{
+    crew,
     end::Spot,
     layout::{Layout, Role, Window},
 };
@@ -105,7 +106,10 @@ fn across_link<'a>(
     let (device, layout) = (on_device.device, window.layout);
     let tuning = &device.tuning;
     let pinned = on_host.is_pinned_for(device);
-    let driver_keeps_up = pinned || tuning.shares_ram || window.len() < tuning.stage_from;
+    // One thread filling a ring is just what the driver does itself.
+    let alone = || tuning.stage_from > 0 && crew::threads() == 1 && window.flat().is_some();
+    let driver_keeps_up =
+        pinned || tuning.shares_ram || window.len() < tuning.stage_from || alone();
     let native = if window.flat().is_some() || layout.runs() <= tuning.few_runs {
         driver_keeps_up
     } else {

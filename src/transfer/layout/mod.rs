@@ -11,6 +11,9 @@ use std::ops::Range;
 pub(crate) use grid::{Axis, Grid};
 pub(crate) use parts::{Part, Parts};
 
+/// Starting a run costs a cache miss, which takes as long as copying this many bytes.
+pub(crate) const RUN_COST: usize = 128;
+
 /// One of a copy's two ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -78,10 +81,10 @@ impl Layout {
         }
     }
 
-    /// The length of a flat copy that takes one thread as long: each run costs a cache miss.
+    /// The length of a flat copy that takes one thread as long.
     #[inline]
     pub(crate) fn cost(&self) -> usize {
-        self.bytes().saturating_add((self.runs() - 1).saturating_mul(128))
+        self.bytes().saturating_add((self.runs() - 1).saturating_mul(RUN_COST))
     }
 
     /// The bytes that take one thread about as long as `flat` bytes in one run. A power of two.

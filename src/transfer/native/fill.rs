@@ -11,6 +11,7 @@ use crate::{
 /// Larger fills were reported to hang NVIDIA's OpenCL.
 const LARGEST_FILL: usize = 1 << 30;
 
+#[inline]
 pub(in crate::transfer) unsafe fn fill(
     recorder: &mut Recorder<'_>,
     dst: Spot<'_>,
@@ -23,9 +24,13 @@ pub(in crate::transfer) unsafe fn fill(
         if dst.place.kind == crate::Kind::OpenCl { dst.place.offset } else { dst.place.address() };
     let driver_takes_it = period.is_power_of_two()
         && period <= info.longest_fill
-        && (aligned | len).is_multiple_of(period);
+        && (aligned | len) & (period - 1) == 0;
     let driver_is_best =
         driver_takes_it && (len < tuning.kernel_from || (period == 1 && info.fast_memset));
+    if driver_is_best && len <= LARGEST_FILL {
+        // SAFETY: the caller's condition.
+        return unsafe { recorder.conclude(Command::Fill { dst: dst.place, len, pattern }) };
+    }
     let by_kernel = !driver_is_best
         && period <= kernels::LONGEST_PATTERN
         && (!tuning.shares_ram || len >= tuning.kernel_from)

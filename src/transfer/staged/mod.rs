@@ -69,13 +69,18 @@ pub(super) unsafe fn through_ring(
 ) -> Result<()> {
     let (device, total) = (on_device.device, window.len());
     let ring = ring.map_or_else(|| Ring::unpinned(device), Ok)?;
-    let piece = window.layout.piece(device.tuning.piece).min(ring.len);
+    let (tuning, cost) = (&device.tuning, window.layout.cost());
+    // Helpers come late to a short transfer, and a large piece in their hands would hold it up.
+    let piece = (cost / 64).clamp(tuning.piece.div_ceil(8), tuning.piece);
+    let piece = window.layout.piece(piece).min(ring.len);
     let cores = Cores::new(total, piece, &ring, on_host);
     // SAFETY: the engine is dropped, which waits for it, before the ring.
     let mut engine =
         unsafe { Engine::new((on_device, role), window, ring_spot(&ring, device), ring.len) }?;
 
-    let wanted = device.tuning.copiers.min(total.div_ceil(2 * piece));
+    // What the engine has just written is in the shared cache, where one thread gets further.
+    let share = if role == Role::Src { 2 * tuning.share } else { tuning.share };
+    let wanted = tuning.copiers.min(cost / share);
     crew::work(wanted, &|| cores.assist(), || {
         let mut on_cores = cores.stage();
         let help = || cores.take_piece();
