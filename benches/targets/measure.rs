@@ -105,6 +105,7 @@ impl Bench {
                     "kernel_from" => &mut tuning.kernel_from,
                     "piece" => &mut tuning.piece,
                     "share" => &mut tuning.share,
+                    "cached_in_from" => &mut tuning.cached_in_from,
                     "ring" => &mut tuning.ring,
                     "smallest_chunk" => &mut tuning.smallest_chunk,
                     "largest_chunk" => &mut tuning.largest_chunk,

@@ -20,6 +20,9 @@ pub struct Tuning {
     pub stage_from: usize,
     /// From here on, stores into a ring bypass the cache.
     pub streaming_in_from: usize,
+    /// From here on, they go through it again: a ring that is reused often stays in the shared
+    /// cache, where the copy engine finds it.
+    pub cached_in_from: usize,
     /// From here on, stores out of a ring bypass the cache.
     pub streaming_out_from: usize,
     /// From here on, kernels do the fills and odd copies that a driver does slowly.
@@ -60,14 +63,15 @@ impl Tuning {
             map_from: if info.slow_copies { 64 << 10 } else { 4 * cache },
             stage_from: 1 << 20,
             streaming_in_from: 1 << 20,
+            cached_in_from: 256 << 20,
             streaming_out_from: 4 * cache,
             kernel_from: if info.slow_copies { 64 << 10 } else { 1 << 20 },
             piece: cache / 8,
-            share: 384 << 10,
-            ring: 32 << 20,
+            share: 192 << 10,
+            ring: 64 << 20,
             smallest_chunk: 256 << 10,
             largest_chunk: 8 << 20,
-            copiers: 12,
+            copiers: 10,
             bounce: 16 << 20,
             long_run: 1 << 20,
             few_runs: if info.shares_ram { 12 } else { 4 },

@@ -78,9 +78,7 @@ pub(super) unsafe fn through_ring(
     let mut engine =
         unsafe { Engine::new((on_device, role), window, ring_spot(&ring, device), ring.len) }?;
 
-    // What the engine has just written is in the shared cache, where one thread gets further.
-    let share = if role == Role::Src { 2 * tuning.share } else { tuning.share };
-    let wanted = tuning.copiers.min(cost / share);
+    let wanted = tuning.copiers.min(cost / tuning.share);
     crew::work(wanted, &|| cores.assist(), || {
         let mut on_cores = cores.stage();
         let help = || cores.take_piece();
@@ -109,12 +107,11 @@ pub(super) unsafe fn copy(ends: [Spot<'_>; 2], window: &Window<'_>) -> Result<()
             native::copy(recorder, device, ends, window)
         });
     }
-    let streams = window.len()
-        >= if host == Role::Src {
-            device.tuning.streaming_in_from
-        } else {
-            device.tuning.streaming_out_from
-        };
+    let (len, tuning) = (window.len(), &device.tuning);
+    let streams = match host {
+        Role::Src => (tuning.streaming_in_from..tuning.cached_in_from).contains(&len),
+        Role::Dst => len >= tuning.streaming_out_from,
+    };
     let stores = if streams { Stores::Streaming } else { Stores::Cached };
     let address = on_host.place.address();
     let piece = |range: Range<usize>, in_ring: usize| {
