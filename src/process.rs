@@ -14,6 +14,7 @@ use crate::{Error, Result};
 /// A reason for every call to take its checked path.
 #[derive(Clone, Copy)]
 pub(crate) enum Alert {
+    #[cfg_attr(not(unix), expect(dead_code))]
     Forked = 1,
     DeviceLost = 2,
     Observed = 4,

@@ -108,7 +108,8 @@ impl OpenCl {
                 Command::Helper { kernel, memory, values, groups } => {
                     self.launch_helper(to, kernel, memory, values, groups)
                 }
-                Command::Unmap { at, address } => unmap(to, at, address),
+                Command::Unmap { at, address } if at.kind == Kind::OpenCl => unmap(to, at, address),
+                Command::Unmap { at, .. } => self.context()?.svm_readers.unmap(to, at),
                 Command::Publish { at, len } => {
                     unmap(to, at, buffer::map(queue, at, len, CL_MAP_READ, CL_FALSE)?)
                 }
@@ -232,11 +233,7 @@ impl OpenCl {
 }
 
 fn unmap(Enqueue { queue, event, .. }: Enqueue, at: Place, address: usize) -> Result<()> {
-    let address = address as *mut c_void;
-    match at.kind {
-        Kind::OpenCl => cl!(clEnqueueUnmapMemObject(queue, mem(at), address, 0, NO_WAITS, event)),
-        _ => cl!(clEnqueueSVMUnmap(queue, address, 0, NO_WAITS, event)),
-    }
+    cl!(clEnqueueUnmapMemObject(queue, mem(at), address as *mut c_void, 0, NO_WAITS, event))
 }
 
 fn copy_rows(

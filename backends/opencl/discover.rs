@@ -84,10 +84,15 @@ impl OpenCl {
         let slow_copies = device_type == CL_DEVICE_TYPE_CPU
             && extensions.contains("cl_intel_exec_by_local_thread");
 
+        let driver_version = ask.text(CL_DRIVER_VERSION)?;
+        let major = driver_version.split('.').next().and_then(|major| major.parse::<u32>().ok());
+        let is_old_pocl =
+            full_version.to_lowercase().contains("pocl") && major.is_some_and(|major| major < 7);
+
         let info = DeviceInfo {
             api: Api::OpenCl,
             name: ask.text(CL_DEVICE_NAME)?,
-            driver: format!("{full_version}, driver {}", ask.text(CL_DRIVER_VERSION)?),
+            driver: format!("{full_version}, driver {driver_version}"),
             is_gpu: device_type == CL_DEVICE_TYPE_GPU,
             shares_ram,
             waits_spin: ask.number::<u32>(CL_DEVICE_VENDOR_ID)? == NVIDIA,
@@ -106,6 +111,7 @@ impl OpenCl {
             context: OnceLock::new(),
             opening: Default::default(),
             helpers: OnceLock::new(),
+            latest_launches: is_old_pocl.then(Box::default),
         })
     }
 }

@@ -86,7 +86,7 @@ impl OpenCl {
 
     pub(super) unsafe fn launch_helper(
         &self,
-        Enqueue { queue, event, .. }: Enqueue,
+        to: Enqueue,
         kernel: Helper,
         memory: &[Place],
         values: &[u64],
@@ -95,13 +95,13 @@ impl OpenCl {
         let Some(Some(helpers)) = self.helpers.get() else {
             return Err(Error::unsupported("the helper kernels cannot run"));
         };
-        let mut kernels = helpers.kernels.lock();
+        let (mut kernels, name) = (helpers.kernels.lock(), Helper::NAMES[kernel as usize]);
         let pattern =
             memory.iter().fold(0, |bits, place| 2 * bits + usize::from(place.kind != Kind::OpenCl));
         let made = &mut kernels[kernel as usize][pattern];
         if *made == 0 {
-            let name = Helper::NAMES[kernel as usize].as_ptr();
-            *made = cl_create!(clCreateKernel(helpers.program as cl_program, name))? as usize;
+            *made =
+                cl_create!(clCreateKernel(helpers.program as cl_program, name.as_ptr()))? as usize;
         }
         let kernel = *made as cl_kernel;
         let mut slot = 0;
@@ -111,17 +111,6 @@ impl OpenCl {
             slot += 1;
         }
         cl!(clSetKernelArg(kernel, slot, size_of_val(values), values.as_ptr().cast()))?;
-        let (items, none) = (groups * Helper::GROUP, ptr::null());
-        cl!(clEnqueueNDRangeKernel(
-            queue,
-            kernel,
-            1,
-            none,
-            &items,
-            &Helper::GROUP,
-            0,
-            ptr::null(),
-            event
-        ))
+        self.enqueue_kernel(to, (kernel, name), &[groups * Helper::GROUP], Some(&[Helper::GROUP]))
     }
 }

@@ -7,6 +7,7 @@ pub(crate) mod confine;
 mod discover;
 mod helpers;
 pub(crate) mod kernel;
+mod launches;
 pub(crate) mod library;
 mod svm;
 pub(crate) mod usm;
@@ -45,6 +46,7 @@ pub(crate) struct OpenCl {
     context: OnceLock<Arc<Context>>,
     opening: Mutex<()>,
     helpers: OnceLock<Option<Helpers>>,
+    latest_launches: Option<Box<launches::Latest>>,
 }
 
 /// An open context, which its allocations keep alive.
@@ -53,12 +55,18 @@ pub(crate) struct Context {
     device: usize,
     /// A queue for the commands that allocating and freeing need.
     service: usize,
+    svm_readers: svm::Readers,
 }
 
 impl Context {
     /// Takes over one reference to `raw`, which must be a live context that holds `device`.
     unsafe fn own(raw: cl_context, device: cl_device_id) -> Result<Self> {
-        let mut context = Self { raw: raw as usize, device: device as usize, service: 0 };
+        let mut context = Self {
+            raw: raw as usize,
+            device: device as usize,
+            service: 0,
+            svm_readers: Default::default(),
+        };
         context.service = context.create_queue(false)? as usize;
         Ok(context)
     }
@@ -208,17 +216,7 @@ impl Driver for OpenCl {
         if at.kind == Kind::OpenCl {
             return buffer::map(queue, at, len, flags, CL_TRUE);
         }
-        cl!(clEnqueueSVMMap(
-            queue,
-            CL_TRUE,
-            flags,
-            at.pointer(),
-            len,
-            0,
-            ptr::null(),
-            ptr::null_mut()
-        ))?;
-        Ok(at.address())
+        self.context()?.svm_readers.map(queue, at, len, flags)
     }
 
     fn copies(&self, dst: Kind, src: Kind) -> bool {

@@ -1,14 +1,29 @@
 //! Shared virtual memory.
 
-use std::{ffi::c_void, sync::Arc};
+use std::{collections::HashMap, ffi::c_void, ptr, sync::Arc};
 
-use cl3::ext::{CL_MEM_READ_WRITE, CL_MEM_SVM_FINE_GRAIN_BUFFER};
+use cl3::{
+    ext::{CL_MAP_READ, CL_MEM_READ_WRITE, CL_MEM_SVM_FINE_GRAIN_BUFFER, CL_TRUE},
+    types::{cl_command_queue, cl_map_flags},
+};
 
-use super::{Context, library::loader};
+use super::{
+    Context,
+    command::Enqueue,
+    library::{cl, loader},
+};
 use crate::{
     Error, Kind, Result,
     driver::{Memory, Place},
+    sync::Mutex,
 };
+
+/// The length and the number of readers of each allocation, by its address.
+///
+/// An unmap names only an address, and NVIDIA's driver does not count the maps at one. So readers
+/// share one map, of the whole allocation. A writer is always alone.
+#[derive(Default)]
+pub(super) struct Readers(Mutex<HashMap<usize, (usize, usize)>>);
 
 struct Owner {
     context: Arc<Context>,
@@ -17,6 +32,7 @@ struct Owner {
 
 impl Drop for Owner {
     fn drop(&mut self) {
+        self.context.svm_readers.0.lock().remove(&self.address);
         loader().map(|cl| cl.clSVMFree(self.context.raw(), self.address as *mut c_void));
     }
 }
@@ -26,12 +42,64 @@ pub(super) fn allocate(context: &Arc<Context>, kind: Kind, len: usize) -> Result
     // The default alignment is that of the largest type: 64 bytes or more.
     let made =
         loader().and_then(|cl| cl.clSVMAlloc(context.raw(), CL_MEM_READ_WRITE | grain, len, 0));
-    match made.map_or(0, |pointer| pointer as usize) {
-        0 => Err(Error::out_of_memory("clSVMAlloc returned null")),
-        address => Ok(Memory {
-            place: Place::new(kind, address),
-            zeroed: false,
-            owner: Box::new(Owner { context: context.clone(), address }),
-        }),
+    let address = made.map_or(0, |pointer| pointer as usize);
+    if address == 0 {
+        return Err(Error::out_of_memory("clSVMAlloc returned null"));
+    }
+    context.svm_readers.0.lock().insert(address, (len, 0));
+    let owner = Box::new(Owner { context: context.clone(), address });
+    Ok(Memory { place: Place::new(kind, address), zeroed: false, owner })
+}
+
+/// The caller keeps the maps and unmaps of one allocation apart.
+impl Readers {
+    fn of(&self, at: Place) -> (usize, usize) {
+        self.0.lock().get(&at.base).copied().unwrap_or_default()
+    }
+
+    fn set(&self, at: Place, readers: usize) {
+        self.0.lock().entry(at.base).and_modify(|(_, count)| *count = readers);
+    }
+
+    pub(super) fn map(
+        &self,
+        queue: cl_command_queue,
+        at: Place,
+        len: usize,
+        flags: cl_map_flags,
+    ) -> Result<usize> {
+        let map = |at: Place, len| {
+            cl!(clEnqueueSVMMap(
+                queue,
+                CL_TRUE,
+                flags,
+                at.pointer(),
+                len,
+                0,
+                ptr::null(),
+                ptr::null_mut()
+            ))
+        };
+        if flags == CL_MAP_READ {
+            let (whole, readers) = self.of(at);
+            if readers == 0 {
+                map(Place { offset: 0, ..at }, whole)?;
+            }
+            self.set(at, readers + 1);
+        } else {
+            map(at, len)?;
+        }
+        Ok(at.address())
+    }
+
+    pub(super) fn unmap(&self, Enqueue { queue, event, .. }: Enqueue, at: Place) -> Result<()> {
+        let (_, readers) = self.of(at);
+        self.set(at, readers.saturating_sub(1));
+        let mapped = match readers {
+            0 => at,
+            1 => Place { offset: 0, ..at },
+            _ => return Ok(()),
+        };
+        cl!(clEnqueueSVMUnmap(queue, mapped.pointer(), 0, ptr::null(), event))
     }
 }

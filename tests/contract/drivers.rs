@@ -116,6 +116,12 @@ fn a_broken_icd_hides_no_other(_: &Domain) -> Outcome {
 fn find_the_good_drivers(count: &str) -> Outcome {
     assert_eq!(all().len(), count.parse::<usize>()?);
     let problems = Report::gather().backends.swap_remove(1).problems;
-    assert_mentions(problems.concat(), &["clGetDeviceIDs", "CL_OUT_OF_RESOURCES"]);
+    // Some loaders drop the broken platform themselves. Debian's passes it on.
+    let platforms = opencl3::platform::get_platforms()?;
+    let is_listed =
+        platforms.iter().any(|platform| platform.name().is_ok_and(|name| name == "broken"));
+    if is_listed || env::var_os("CI").is_some() {
+        assert_mentions(problems.concat(), &["clGetDeviceIDs", "CL_OUT_OF_RESOURCES"]);
+    }
     exercise(&Domain::open("opencl")?)
 }

@@ -46,6 +46,9 @@ fn maps_read_and_write_back(domain: &Domain) -> Outcome {
 }
 
 fn read_maps_live_side_by_side(domain: &Domain) -> Outcome {
+    // A card's own maps are tried too, and it must still work after them.
+    let domain =
+        &memdom::testing::Sandbox::new(domain).tune(|tuning| tuning.shares_ram = true).open();
     let data = noise(5000, 2);
     let handle = domain.create_from(&data)?;
     let (first, same, inner) = (handle.map(..)?, handle.map(..)?, handle.map(100..200)?);
@@ -54,6 +57,8 @@ fn read_maps_live_side_by_side(domain: &Domain) -> Outcome {
     assert_holds(&handle.to_domain(domain)?, &data);
     assert_same(&same, &data);
     assert_same(&inner, &data[100..200]);
+    drop((same, inner));
+    assert_holds(&handle, &data);
     Ok(())
 }
 

@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use super::{Answer, Owned, Program, image, owned};
 use crate::{
     Error, Kind, Result,
-    backends::opencl::{Context, OpenCl, library::cl},
+    backends::opencl::{Context, OpenCl, command::Enqueue, library::cl},
     driver::{Place, RawStream},
     kernel::backend::{self, Binding, Call, Parameter, Temporaries, Usage},
     sync::Mutex,
@@ -226,17 +226,14 @@ impl backend::Function for Function {
                 }
             }?;
         }
-        cl!(clEnqueueNDRangeKernel(
-            queue,
-            kernel,
-            shape.dimensions,
-            ptr::null(),
-            shape.items.as_ptr(),
-            shape.group.as_ref().map_or(ptr::null(), |group| group.as_ptr()),
-            0,
-            ptr::null(),
-            ptr::null_mut(),
-        ))?;
+        let to = Enqueue { queue, blocking: CL_FALSE, event: ptr::null_mut() };
+        let (items, group) = (&shape.items[..shape.dimensions as usize], shape.group.as_ref());
+        opencl.enqueue_kernel(
+            to,
+            (kernel, &self.name),
+            items,
+            group.map(|sides| &sides[..items.len()]),
+        )?;
         drop(shared);
         write_backs.into_iter().try_for_each(|(pixels, object)| pixels.write_back(queue, object))
     }

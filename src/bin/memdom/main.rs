@@ -93,9 +93,11 @@ fn run(arguments: Arguments) -> Outcome<bool> {
     let domains = select(&arguments.domains)?;
     let findings = match arguments.command {
         Command::Info => info::run(&domains),
-        Command::Check(options) => check::run(domains, &options)?,
+        Command::Check(options) => check::run(domains.clone(), &options)?,
         Command::Bench(options) => bench::run(&domains, &options)?,
     };
+    // So that a leak checker sees only leaks.
+    domains.iter().for_each(Domain::trim);
     let output = if arguments.json { format!("{:#}\n", findings.json) } else { findings.text };
     match io::stdout().write_all(output.as_bytes()) {
         // A reader such as `head` has seen enough.
