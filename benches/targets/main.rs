@@ -61,7 +61,7 @@ pub struct Options {
     /// About how long each comparison takes, in milliseconds.
     #[arg(long, default_value_t = 300)]
     millis: u64,
-    /// Thresholds to try, as in `ring=64M,copiers=8`. Each use repeats the suites.
+    /// Thresholds to try, as in `ring=64M,fillers=8`. Each use repeats the suites.
     #[arg(long)]
     tune: Vec<String>,
     /// Thresholds as for `--tune`, which the suite `tunings` times in turns.

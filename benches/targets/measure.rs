@@ -105,11 +105,11 @@ impl Bench {
                     "kernel_from" => &mut tuning.kernel_from,
                     "piece" => &mut tuning.piece,
                     "share" => &mut tuning.share,
-                    "cached_in_from" => &mut tuning.cached_in_from,
                     "ring" => &mut tuning.ring,
                     "smallest_chunk" => &mut tuning.smallest_chunk,
                     "largest_chunk" => &mut tuning.largest_chunk,
-                    "copiers" => &mut tuning.copiers,
+                    "fillers" => &mut tuning.fillers,
+                    "drainers" => &mut tuning.drainers,
                     other => panic!("{other} is not a threshold"),
                 } = value.trim_end_matches(['K', 'M']).parse::<usize>().unwrap() * unit;
             }

@@ -20,6 +20,7 @@ use crate::{
     pool::{Block, Pool, Scratch},
     process::PerProcess,
     queue::Timeline,
+    transfer::UploadTrials,
 };
 
 const DEFAULT_STAGING: usize = 256 << 20;
@@ -38,6 +39,7 @@ pub(crate) struct Device {
     /// The slot of the host memory that this device transfers fastest. For the host, its own.
     pub(crate) pinned_slot: usize,
     pub(crate) rings: Rings,
+    pub(crate) upload_trials: UploadTrials,
     pub(crate) builds: Arc<BuildCache>,
     plain_scratch: Arc<Pool>,
     pinned_scratch: Arc<Pool>,
@@ -84,6 +86,7 @@ impl Device {
         let device = Self {
             slots: kinds.iter().map(slot).collect(),
             rings: Rings::new(),
+            upload_trials: UploadTrials::default(),
             builds: Arc::default(),
             plain_scratch: pool(&kinds[0]),
             pinned_scratch: pool(&kinds[pinned_slot]),

@@ -20,9 +20,6 @@ pub struct Tuning {
     pub stage_from: usize,
     /// From here on, stores into a ring bypass the cache.
     pub streaming_in_from: usize,
-    /// From here on, they go through it again: a ring that is reused often stays in the shared
-    /// cache, where the copy engine finds it.
-    pub cached_in_from: usize,
     /// From here on, stores out of a ring bypass the cache.
     pub streaming_out_from: usize,
     /// From here on, kernels do the fills and odd copies that a driver does slowly.
@@ -37,8 +34,10 @@ pub struct Tuning {
     pub smallest_chunk: usize,
     /// The transfers between them.
     pub largest_chunk: usize,
-    /// How many threads fill or drain a ring, the caller included.
-    pub copiers: usize,
+    /// How many threads fill a ring, the caller included.
+    pub fillers: usize,
+    /// How many drain one, where the rows are wide enough for the link to be the limit.
+    pub drainers: usize,
     /// The temporary memory of an overlapping or packed copy on the device.
     pub bounce: usize,
     /// From here on, a row or a part is worth a driver call of its own.
@@ -53,6 +52,7 @@ pub struct Tuning {
 
 impl Tuning {
     pub(crate) fn for_device(info: &DeviceInfo) -> Self {
+        const RING: usize = 32 << 20;
         let cache = machine::private_cache();
         Self {
             shares_ram: info.shares_ram,
@@ -63,15 +63,16 @@ impl Tuning {
             map_from: if info.slow_copies { 64 << 10 } else { 4 * cache },
             stage_from: 1 << 20,
             streaming_in_from: 1 << 20,
-            cached_in_from: 256 << 20,
             streaming_out_from: 4 * cache,
             kernel_from: if info.slow_copies { 64 << 10 } else { 1 << 20 },
             piece: cache / 8,
             share: 192 << 10,
-            ring: 64 << 20,
+            ring: RING,
             smallest_chunk: 256 << 10,
             largest_chunk: 8 << 20,
-            copiers: 10,
+            fillers: 14,
+            // The copy engine slows to half where it writes lines that are still in a core's own cache.
+            drainers: (RING / (2 * cache)).min(12),
             bounce: 16 << 20,
             long_run: 1 << 20,
             few_runs: if info.shares_ram { 12 } else { 4 },

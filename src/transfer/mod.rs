@@ -26,3 +26,4 @@ pub(crate) use hint::{Hint, HintKind};
 pub(crate) use recorder::{Held, Recorder};
 pub use route::Route;
 pub(crate) use route::route_between;
+pub(crate) use staged::UploadTrials;

@@ -72,13 +72,13 @@ impl<'a> Cores<'a> {
     }
 
     /// A helper's whole part.
-    pub(super) fn assist(&self) {
-        let mut backoff = Backoff::drowsy();
+    pub(super) fn assist(&self, fresh: fn() -> Backoff) {
+        let mut backoff = fresh();
         while self.next.load(Ordering::Relaxed) < self.total
             && !self.stopped.load(Ordering::Relaxed)
         {
             if self.take_piece() {
-                backoff = Backoff::drowsy();
+                backoff = fresh();
             } else {
                 backoff.wait();
             }

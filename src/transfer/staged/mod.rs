@@ -6,11 +6,13 @@
 
 mod cores;
 mod engine;
+mod stores;
 
-use std::ops::Range;
+use std::{ops::Range, time::Instant};
 
 use cores::Cores;
 use engine::Engine;
+pub(crate) use stores::UploadTrials;
 
 use super::{
     Recorder, crew, direct,
@@ -78,8 +80,11 @@ pub(super) unsafe fn through_ring(
     let mut engine =
         unsafe { Engine::new((on_device, role), window, ring_spot(&ring, device), ring.len) }?;
 
-    let wanted = tuning.copiers.min(cost / tuning.share);
-    crew::work(wanted, &|| cores.assist(), || {
+    let link_bound_download = role == Role::Src && cost < 2 * total;
+    let most = if link_bound_download { tuning.drainers } else { tuning.fillers };
+    // A late drainer stalls the engine at once. Fillers wait only when they are a ring ahead.
+    let backoff = if role == Role::Src { crew::Backoff::alert } else { crew::Backoff::drowsy };
+    crew::work(most.min(cost / tuning.share), &|| cores.assist(backoff), || {
         let mut on_cores = cores.stage();
         let help = || cores.take_piece();
         match role {
@@ -108,11 +113,13 @@ pub(super) unsafe fn copy(ends: [Spot<'_>; 2], window: &Window<'_>) -> Result<()
         });
     }
     let (len, tuning) = (window.len(), &device.tuning);
-    let streams = match host {
-        Role::Src => (tuning.streaming_in_from..tuning.cached_in_from).contains(&len),
-        Role::Dst => len >= tuning.streaming_out_from,
+    let on_trial = host == Role::Src && len >= stores::WORTH_TRYING_FROM && window.flat().is_some();
+    let stores = match host {
+        _ if on_trial => device.upload_trials.choose(),
+        Role::Src if len >= tuning.streaming_in_from => Stores::Streaming,
+        Role::Dst if len >= tuning.streaming_out_from => Stores::Streaming,
+        _ => Stores::Cached,
     };
-    let stores = if streams { Stores::Streaming } else { Stores::Cached };
     let address = on_host.place.address();
     let piece = |range: Range<usize>, in_ring: usize| {
         let part = window.part(range).0.packing(host.other());
@@ -120,8 +127,13 @@ pub(super) unsafe fn copy(ends: [Spot<'_>; 2], window: &Window<'_>) -> Result<()
         unsafe { direct::copy_piece(host.pair(address, in_ring), &part, stores) };
         Ok(())
     };
+    let start = Instant::now();
     // SAFETY: the caller's condition.
-    unsafe { through_ring((on_device, host.other()), window, ring, &piece) }
+    unsafe { through_ring((on_device, host.other()), window, ring, &piece) }?;
+    if on_trial {
+        device.upload_trials.note(stores, len, start.elapsed());
+    }
+    Ok(())
 }
 
 unsafe fn between_devices([dst, src]: [Spot<'_>; 2], window: &Window<'_>) -> Result<()> {
