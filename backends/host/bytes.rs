@@ -45,6 +45,17 @@ impl Stores {
     }
 }
 
+/// Starts to bring a line into the cache. Any address will do.
+#[inline]
+pub(crate) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    _ = address;
+}
+
 /// Fills through the cache, by doubling what is written until it is worth one `memcpy` call.
 #[inline]
 pub(crate) unsafe fn fill(dst: *mut u8, len: usize, pattern: &[u8]) {
@@ -133,10 +144,8 @@ mod x86 {
                 };
                 for at in 0..lines {
                     // Hardware prefetchers stop at each page's end.
-                    #[allow(unused_unsafe, reason = "older compilers need the block")]
-                    // SAFETY: a prefetch of any address does nothing worse than nothing.
-                    unsafe {
-                        _mm_prefetch::<_MM_HINT_T1>(src.wrapping_add(at * LINE + 4096).cast());
+                    if at + 4096 / LINE < lines {
+                        super::prefetch(src.wrapping_add(at * LINE + 4096));
                     }
                     line(at * LINE);
                 }

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::{
     crew,
     end::{Spot, moved},
-    layout::{Strip, Window},
+    layout::{Layout, Strip, Window},
 };
 use crate::{
     Result,
@@ -32,12 +32,26 @@ fn stores_for(total: usize, tuning: &Tuning) -> Stores {
 /// One thread's share of a copy between two addresses.
 #[inline]
 pub(super) unsafe fn copy_piece([dst, src]: [usize; 2], window: &Window<'_>, stores: Stores) {
-    window.for_each_strip(|Strip { at, step, width, count }| {
+    let copy = |Strip { at, step, width, count }| {
         let to = (dst.wrapping_add(at[0]) as *mut u8, step[0]);
         let from = (src.wrapping_add(at[1]) as *const u8, step[1]);
         // SAFETY: the strip lies within the caller's ranges.
         unsafe { bytes::copy_rows(to, from, width, count, stores) };
-    });
+    };
+    if let Layout::Parts(_) = window.layout {
+        // Each part starts with a miss, so it is asked for now and copied a few parts later.
+        let (mut asked, mut turn) = ([None; 8], 0);
+        window.for_each_strip(|strip| {
+            for line in (0..strip.width.min(256) + 63).step_by(64) {
+                bytes::prefetch(src.wrapping_add(strip.at[1] + line) as *const u8);
+            }
+            turn = (turn + 1) % asked.len();
+            asked[turn].replace(strip).into_iter().for_each(copy);
+        });
+        asked.into_iter().flatten().for_each(copy);
+    } else {
+        window.for_each_strip(copy);
+    }
     stores.finish();
 }
 

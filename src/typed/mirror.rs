@@ -153,7 +153,7 @@ impl<T: Pod> Mirror<T> {
 
     /// A range of the host side.
     pub fn host(&mut self, range: impl RangeBounds<usize>) -> Result<&[T]> {
-        let range = self.check("host", range)?;
+        let range = self.check("read", range)?;
         self.get()?;
         Ok(&self.host[range])
     }
@@ -161,7 +161,7 @@ impl<T: Pod> Mirror<T> {
     /// A range of the host side, which counts as changed.
     #[inline]
     pub fn host_mut(&mut self, range: impl RangeBounds<usize>) -> Result<&mut [T]> {
-        let range = self.check("host_mut", range)?;
+        let range = self.check("write", range)?;
         self.get()?;
         self.ahead = Side::Host;
         self.changes.add(range.clone());

@@ -58,7 +58,7 @@ impl Parts {
     }
 
     /// There must be room.
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, Part { at, len }: Part) -> Result<()> {
         if len == 0 {
             return Ok(());
@@ -116,7 +116,7 @@ impl Parts {
         }
         // Coarse cells can only see overlaps that are not there, which the sort then clears up.
         let span = self.span(Role::Dst);
-        let coarsest_needed = (span.len() / count.saturating_mul(512)).next_power_of_two();
+        let coarsest_needed = (span.len() / count.saturating_mul(256)).next_power_of_two();
         let cell_bits = self.grain.trailing_zeros().max(coarsest_needed.ilog2());
         let Ok(mut cells) = pages::zeroed::<u64>((span.len() >> cell_bits) / 64 + 1) else {
             return false;

@@ -159,7 +159,7 @@ unsafe fn copy_parts(
     let mut table = recorder.host_scratch(device, capacity * size_of::<Entry>())?;
     let (offsets, mut count) = (ends.map(|end| end.place.offset), 0);
     window.try_for_each_run(|at, len| {
-        for start in (0..len).step_by(1 << longest_bits) {
+        for start in (0..((len - 1) >> longest_bits) + 1).map(|cut| cut << longest_bits) {
             if count == capacity {
                 send(recorder, table, std::mem::take(&mut count))?;
                 table = recorder.host_scratch(device, capacity * size_of::<Entry>())?;
