@@ -81,6 +81,12 @@ impl Tuning {
         }
     }
 
+    /// Whether work of this cost is over in microseconds. A card's own memory is far faster.
+    #[inline]
+    pub(crate) fn is_brief(&self, cost: usize, stays_on_device: bool) -> bool {
+        (if stays_on_device && !self.shares_ram { cost / 64 } else { cost }) <= self.brief
+    }
+
     /// Brings sizes that a test has chosen within what the routes can work with.
     #[cfg(feature = "testing")]
     pub(crate) fn make_valid(&mut self) {

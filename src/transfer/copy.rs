@@ -14,7 +14,7 @@ use crate::{
     Domain, MemoryHandle, Result,
     backends::host::pages,
     device::{Link, Tuning},
-    driver::MapMode,
+    driver::{HostAccess, MapMode},
     gate::{Access, Claims},
     work::{Label, Placement, Work},
 };
@@ -86,7 +86,10 @@ impl Transfer {
 
     #[inline]
     pub(crate) fn is_brief(&self) -> bool {
-        self.layout.cost() <= self.domain().device().tuning.brief
+        let hidden = |end: &End| {
+            end.domain().is_some_and(|domain| domain.info().host != HostAccess::Resident)
+        };
+        self.domain().device().tuning.is_brief(self.layout.cost(), self.ends.iter().all(hidden))
     }
 
     /// Pinned memory of the handle's device, if that lets a stream take the transfer.

@@ -120,10 +120,14 @@ impl<F: Borrow<File> + Sync> FileTransfer<F> {
         Ok(())
     }
 
+    /// Writes to one file take its lock in turn, so more threads would only queue up.
+    fn is_parallel(&self) -> bool {
+        self.direction == Direction::Load
+    }
+
     unsafe fn in_place(&self, memory: Spot<'_>) -> Result<()> {
         let (address, tuning) = (memory.place.address(), &self.memory.spot().device.tuning);
-        // Writes to one file take its lock in turn, so more threads would only queue up.
-        if self.len < tuning.parallel_from || self.direction == Direction::Store {
+        if self.len < tuning.parallel_from || !self.is_parallel() {
             // SAFETY: the caller's condition.
             return unsafe { self.piece(0..self.len, address) };
         }
@@ -173,9 +177,13 @@ impl<F: Borrow<File> + Sync> Work for FileTransfer<F> {
                 });
             }
             let (layout, ring) = (Layout::Flat(self.len), Ring::pinned(memory.device));
-            staged::through_ring((memory, role), &layout.whole(), ring, &|range, address| {
-                self.piece(range, address)
-            })
+            staged::through_ring(
+                (memory, role),
+                &layout.whole(),
+                ring,
+                self.is_parallel(),
+                &|range, address| self.piece(range, address),
+            )
         }
     }
 }

@@ -129,7 +129,7 @@ impl<P: AsRef<[u8]>> Work for Fill<P> {
     #[inline]
     fn placement(&self, link: &Link) -> Placement {
         let dst = self.dst.spot();
-        let brief = self.layout.cost() <= dst.device.tuning.brief;
+        let brief = dst.device.tuning.is_brief(self.layout.cost(), !dst.is_resident());
         match self.is_by_host() {
             false if self.dst.belongs_to(link) => Placement::Stream { brief },
             true if brief && dst.is_resident() => Placement::Caller,

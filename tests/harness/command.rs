@@ -114,14 +114,22 @@ fn check_and_bench_cross_every_pair(device: &Domain) -> Outcome {
 }
 
 fn disagreement_fails_and_replays(device: &Domain) -> Outcome {
-    let check = format!("check -d {device} --thresholds staged --plant-defect");
-    let report = json(&mut memdom(&check)?, 1)?;
-    let replay = report["pairs"][0]["failure"]["replay"].as_str().ok_or("there is no replay")?;
-    let replay = replay.trim_start_matches("memdom ");
-    let text = text(memdom(replay)?.arg("--plant-defect"), 1)?;
-    assert!(text.contains("FAIL") && text.contains("at offset"), "{text}");
-    assert_eq!(json(&mut memdom(replay)?, 0)?["passed"], true);
-    Ok(())
+    // What a dropped chunk leaves is stale memory, which in a replay may happen to be right.
+    for seed in [0, 100, 200, 300] {
+        let check = format!("check -d {device} --thresholds staged --seed {seed} --plant-defect");
+        let report = json(&mut memdom(&check)?, 1)?;
+        let replay =
+            report["pairs"][0]["failure"]["replay"].as_str().ok_or("there is no replay")?;
+        let replay = replay.trim_start_matches("memdom ");
+        assert_eq!(json(&mut memdom(replay)?, 0)?["passed"], true);
+        let output = memdom(replay)?.arg("--plant-defect").output()?;
+        if output.status.code() == Some(1) {
+            let text = String::from_utf8(output.stdout)?;
+            assert!(text.contains("FAIL") && text.contains("at offset"), "{text}");
+            return Ok(());
+        }
+    }
+    Err("no failure came back in its replay".into())
 }
 
 pub fn trials() -> Vec<Trial> {

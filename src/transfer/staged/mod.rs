@@ -67,13 +67,15 @@ pub(super) unsafe fn through_ring(
     (on_device, role): (Spot<'_>, Role),
     window: &Window<'_>,
     ring: Option<Ring<'_>>,
+    parallel: bool,
     on_host: &(dyn Fn(Range<usize>, usize) -> Result<()> + Sync),
 ) -> Result<()> {
     let (device, total) = (on_device.device, window.len());
     let ring = ring.map_or_else(|| Ring::unpinned(device), Ok)?;
     let (tuning, cost) = (&device.tuning, window.layout.cost());
     // Helpers come late to a short transfer, and a large piece in their hands would hold it up.
-    let piece = (cost / 64).clamp(tuning.piece.div_ceil(8), tuning.piece);
+    let smallest = if parallel { tuning.piece.div_ceil(8) } else { tuning.piece };
+    let piece = (cost / 64).clamp(smallest, tuning.piece);
     let piece = window.layout.piece(piece).min(ring.len);
     let cores = Cores::new(total, piece, &ring, on_host);
     // SAFETY: the engine is dropped, which waits for it, before the ring.
@@ -84,14 +86,18 @@ pub(super) unsafe fn through_ring(
     let most = if link_bound_download { tuning.drainers } else { tuning.fillers };
     // A late drainer stalls the engine at once. Fillers wait only when they are a ring ahead.
     let backoff = if role == Role::Src { crew::Backoff::alert } else { crew::Backoff::drowsy };
-    crew::work(most.min(cost / tuning.share), &|| cores.assist(backoff), || {
-        let mut on_cores = cores.stage();
-        let help = || cores.take_piece();
-        match role {
-            Role::Dst => drive(total, ring.len, &mut on_cores, &mut engine, help),
-            Role::Src => drive(total, ring.len, &mut engine, &mut on_cores, help),
-        }
-    })
+    crew::work(
+        if parallel { most.min(cost / tuning.share) } else { 1 },
+        &|| cores.assist(backoff),
+        || {
+            let mut on_cores = cores.stage();
+            let help = || cores.take_piece();
+            match role {
+                Role::Dst => drive(total, ring.len, &mut on_cores, &mut engine, help),
+                Role::Src => drive(total, ring.len, &mut engine, &mut on_cores, help),
+            }
+        },
+    )
 }
 
 /// At least one end is not resident.
@@ -129,7 +135,7 @@ pub(super) unsafe fn copy(ends: [Spot<'_>; 2], window: &Window<'_>) -> Result<()
     };
     let start = Instant::now();
     // SAFETY: the caller's condition.
-    unsafe { through_ring((on_device, host.other()), window, ring, &piece) }?;
+    unsafe { through_ring((on_device, host.other()), window, ring, true, &piece) }?;
     if on_trial {
         device.upload_trials.note(stores, len, start.elapsed());
     }
