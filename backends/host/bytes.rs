@@ -1,7 +1,6 @@
 //! One thread's copies and fills.
 //!
-//! Each function requires that its pointers are valid for the lengths given and, unless it says
-//! otherwise, do not overlap.
+//! Each function requires that its pointers are valid for the lengths given, and do not overlap.
 
 use std::ptr;
 
@@ -43,24 +42,6 @@ impl Stores {
             unsafe { self.copy(dst.add(done), next.as_ptr(), step) };
             (done, next) = (done + step, tile);
         }
-    }
-}
-
-/// A `memmove`, so the ranges may overlap.
-#[inline]
-pub(crate) unsafe fn shift(dst: *mut u8, src: *const u8, len: usize) {
-    // In huge pages, a load stalls behind a recent store whose address has the same low 20 bits.
-    // Going backwards, those stores lie behind the loads.
-    let trails = (1..512).contains(&((dst as usize).wrapping_sub(src as usize) % (1 << 20)));
-    let apart = (dst as usize).abs_diff(src as usize) >= len;
-    let mut left = len;
-    // SAFETY: the lines and the rest cover the caller's ranges once, and an overlap takes no lines.
-    unsafe {
-        while trails && apart && len >= 64 << 10 && left >= 64 {
-            left -= 64;
-            dst.add(left).cast::<[u8; 64]>().write(src.add(left).cast::<[u8; 64]>().read());
-        }
-        ptr::copy(src, dst, left);
     }
 }
 

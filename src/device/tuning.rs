@@ -1,6 +1,6 @@
 //! The thresholds by which routes are chosen.
 
-use crate::{backends::host::machine, driver::DeviceInfo};
+use crate::{backends::host::machine, driver::DeviceInfo, kind::Api};
 
 /// The thresholds of one device, in bytes unless a field says otherwise. None affects a result.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,7 +61,8 @@ impl Tuning {
             parallel_from: 2 * cache,
             streaming_from: 16 * cache,
             map_from: if info.slow_copies { 64 << 10 } else { 4 * cache },
-            stage_from: 1 << 20,
+            // CUDA's own staging keeps up for longer than OpenCL's.
+            stage_from: if info.api == Api::Cuda { 512 << 10 } else { 128 << 10 },
             streaming_in_from: 1 << 20,
             streaming_out_from: 4 * cache,
             kernel_from: if info.slow_copies { 64 << 10 } else { 1 << 20 },

@@ -217,7 +217,7 @@ fn copy(
             (dst.quick(offset, range.len()), src.quick(range.start, range.len()))
     {
         // SAFETY: `quick` checked both ranges and passed the gate.
-        unsafe { bytes::shift(to, from, range.len()) };
+        unsafe { ptr::copy(from, to, range.len()) };
         return Ok(());
     }
     run_now(&dst.copy(operation, offset, src, range)?)

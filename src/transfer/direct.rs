@@ -1,6 +1,6 @@
 //! Copies and fills by the host's own cores.
 
-use std::ops::Range;
+use std::{ops::Range, ptr};
 
 use smallvec::SmallVec;
 
@@ -60,10 +60,10 @@ pub(super) unsafe fn copy_piece([dst, src]: [usize; 2], window: &Window<'_>, sto
 pub(super) unsafe fn copy(ends: [Spot<'_>; 2], window: &Window<'_>, tuning: &Tuning) {
     let len = window.len();
     if let Some([dst, src]) = window.flat().map(|at| moved(ends, at).map(|end| end.place.address()))
-        && (dst.abs_diff(src) < len || len < tuning.parallel_from)
+        && dst.abs_diff(src) < len
     {
         // SAFETY: the caller's condition.
-        return unsafe { bytes::shift(dst as *mut u8, src as *const u8, len) };
+        return unsafe { ptr::copy(src as *const u8, dst as *mut u8, len) };
     }
     let addresses = ends.map(|end| end.place.address());
     let cost = window.layout.cost();

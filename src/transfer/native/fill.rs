@@ -25,8 +25,10 @@ pub(in crate::transfer) unsafe fn fill(
     let driver_takes_it = period.is_power_of_two()
         && period <= info.longest_fill
         && (aligned | len) & (period - 1) == 0;
-    let driver_is_best =
-        driver_takes_it && (len < tuning.kernel_from || (period == 1 && info.fast_memset));
+    // A card's own fill is slower than a kernel, but starts sooner.
+    let head_start = if tuning.shares_ram { 1 } else { 16 };
+    let driver_is_best = driver_takes_it
+        && (len / head_start < tuning.kernel_from || (period == 1 && info.fast_memset));
     if driver_is_best && len <= LARGEST_FILL {
         // SAFETY: the caller's condition.
         return unsafe { recorder.conclude(Command::Fill { dst: dst.place, len, pattern }) };
