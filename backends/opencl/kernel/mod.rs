@@ -7,7 +7,10 @@ mod signature;
 use std::{
     ffi::{CStr, CString, c_void},
     ptr,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
 };
 
 use bytemuck::Pod;
@@ -88,6 +91,35 @@ struct Program {
 }
 
 impl Program {
+    fn from_source(context: &Arc<Context>, text: &CStr) -> Result<Self> {
+        let object = owned!(
+            clCreateProgramWithSource(context.raw(), 1, &text.as_ptr(), ptr::null()),
+            clReleaseProgram
+        )?;
+        Ok(Self { object, context: context.clone() })
+    }
+
+    /// PoCL makes a binary by packing the program's cache folder, and crashes if a launch writes
+    /// there meanwhile. So it packs a second build, whose folder nothing else knows.
+    fn twin_for_export(&self) -> Result<Option<Self>> {
+        static EXPORTS: AtomicUsize = AtomicUsize::new(0);
+        let source = self.ask(CL_PROGRAM_SOURCE).text()?;
+        if source.is_empty() || !self.context.ask(CL_DEVICE_VERSION).text()?.contains("PoCL") {
+            return Ok(None);
+        }
+        let options = cl3::program::get_program_build_data(
+            self.object.raw(),
+            self.context.device(),
+            CL_PROGRAM_BUILD_OPTIONS,
+        );
+        let options = Answer("clGetProgramBuildInfo", options).text()?;
+        let (process, export) = (std::process::id(), EXPORTS.fetch_add(1, Ordering::Relaxed));
+        let options = format!("{options} -DMEMDOM_EXPORT_{process}_{export}");
+        let twin = Self::from_source(&self.context, &CString::new(source).unwrap_or_default())?;
+        twin.build(&CString::new(options).unwrap_or_default())?;
+        Ok(Some(twin))
+    }
+
     /// Gives the compiler's log.
     fn build(&self, options: &CStr) -> Result<String> {
         let (raw, device) = (self.object.raw(), self.context.device());
@@ -108,12 +140,7 @@ impl Program {
 
 impl Compiler for OpenCl {
     fn compile(&self, code: &Code) -> Result<Build> {
-        let (context, text) = (self.context()?.clone(), code.text.as_ptr());
-        let object = owned!(
-            clCreateProgramWithSource(context.raw(), 1, &text, ptr::null()),
-            clReleaseProgram
-        )?;
-        let program = Arc::new(Program { object, context });
+        let program = Arc::new(Program::from_source(self.context()?, &code.text)?);
         let mut options = vec![&b"-cl-kernel-arg-info"[..]];
         options.extend(code.options.iter().map(CString::as_bytes));
         let log = program.build(&CString::new(options.join(&b' ')).unwrap_or_default())?;
@@ -140,8 +167,10 @@ impl Compiler for OpenCl {
 
 impl backend::Module for Arc<Program> {
     fn binary(&self) -> Result<Vec<u8>> {
+        let twin = self.twin_for_export()?;
+        let program = twin.as_ref().unwrap_or(self);
         // An adopted context may have other devices, for which nothing was built.
-        match cl3::program::get_program_info(self.object.raw(), CL_PROGRAM_BINARIES) {
+        match cl3::program::get_program_info(program.object.raw(), CL_PROGRAM_BINARIES) {
             Ok(InfoType::VecVecUchar(all)) => all.into_iter().find(|binary| !binary.is_empty()),
             Ok(_) => None,
             Err(code) => return Err(library::error("clGetProgramInfo", code)),
