@@ -349,7 +349,9 @@ impl Timeline {
     /// Waits for the flights up to operation `number`, one by one unless all have ended.
     fn land_until(&self, number: u64, patience: Patience) {
         while !self.poll(number).unwrap_or(true) {
-            _ = self.wait(self.completed.load(Ordering::Acquire) + 1, patience);
+            // Another thread may have seen them all end just now, and the next is the caller's own.
+            let oldest = number.min(self.completed.load(Ordering::Acquire) + 1);
+            _ = self.wait(oldest, patience);
         }
     }
 }
