@@ -10,6 +10,8 @@ use crate::{
 
 /// Larger fills were reported to hang NVIDIA's OpenCL.
 const LARGEST_FILL: usize = 1 << 30;
+/// On a CPU, doubling stops here, so that the source stays in the cache.
+const CACHED_SEED: usize = 8 << 20;
 
 #[inline]
 pub(in crate::transfer) unsafe fn fill(
@@ -32,6 +34,11 @@ pub(in crate::transfer) unsafe fn fill(
     if driver_is_best && len <= LARGEST_FILL {
         // SAFETY: the caller's condition.
         return unsafe { recorder.conclude(Command::Fill { dst: dst.place, len, pattern }) };
+    }
+    // A driver that fills slowly copies from the cache faster than a kernel stores.
+    if info.slow_copies && tuning.shares_ram && len >= 2 * CACHED_SEED {
+        // SAFETY: the caller's condition.
+        return unsafe { double(recorder, dst, len, pattern) };
     }
     let by_kernel = !driver_is_best
         && period <= kernels::LONGEST_PATTERN
@@ -68,10 +75,14 @@ unsafe fn double(
     unsafe {
         bytes::fill(seed.place.pointer(), done, pattern);
         copy_run(recorder, device, [dst, seed], done)?;
+        let mut source = done;
         while done < len {
-            let step = done.min(len - done);
+            let step = source.min(len - done);
             copy_run(recorder, device, [dst.add(done), dst], step)?;
             done += step;
+            if source < CACHED_SEED || !device.tuning.shares_ram {
+                source = done;
+            }
         }
     }
     Ok(())
