@@ -13,7 +13,7 @@ import matplotlib.pyplot as plt
 
 source, picture, card = sys.argv[1:]
 rows = [row for row in map(json.loads, open(source)) if "peer" in row]
-PANELS = {"write": "Upload from a Vec", "read": "Download into a Vec", "to_vec": "Download to a new Vec"}
+PANELS = {"write": "Upload from a Vec", "read": "Download into a Vec", "to_vec": "Into a new Vec"}
 PEERS = {"cuda": "cudarc", "opencl": "plain OpenCL"}
 OURS = {"cuda": "memdom, CUDA", "opencl": "memdom, OpenCL"}
 
@@ -33,11 +33,14 @@ for axis, (operation, title) in zip(axes, PANELS.items()):
             speeds[OURS[api]], speeds[PEERS[api]] = row["bytes"] / row["seconds"] / 1e9, theirs
     names = sorted(speeds, key=speeds.get)
     colours = ["#1f6feb" if name.startswith("memdom") else "#9aa4b0" for name in names]
-    axis.bar_label(axis.barh(names, [speeds[name] for name in names], color=colours), fmt="%.1f", padding=2)
+    axis.barh(names, [speeds[name] for name in names], color=colours)
+    for name in names:
+        inside = {"ha": "right", "color": "white"} if name.startswith("memdom") else {}
+        axis.text(speeds[name], name, f"\N{NO-BREAK SPACE}{speeds[name]:.1f}\N{NO-BREAK SPACE}", va="center", **inside)
     if link:
         axis.axvline(link, color="#57606a", linestyle=":")
     axis.set(title=title, xlabel="GB/s")
-    axis.margins(x=0.16)
+    axis.margins(x=0.05)
     axis.spines[["top", "right"]].set_visible(False)
 figure.suptitle(f"1 GiB between ordinary RAM and {card}; the dotted line is the link, from pinned memory", size=10)
 figure.savefig(picture, metadata={"Date": None, "Creator": None} if picture.endswith(".svg") else None)

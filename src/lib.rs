@@ -1,4 +1,35 @@
 //! One handle for bytes wherever they live: host RAM, OpenCL buffers, SVM, Intel USM and CUDA.
+//!
+//! A [`Domain`] is a kind of memory on a device, and makes a [`MemoryHandle`]. The same call gives
+//! the same bytes in every domain. Drivers load at run time, so one binary runs with or without them.
+//!
+//! ```
+//! use memdom::Domain;
+//!
+//! let mut handle = Domain::preferred()?.create(1 << 20)?;
+//! handle.write(0, b"hello")?;
+//! handle.move_to(&Domain::host())?;
+//! assert_eq!(handle.map(..6)?[..], *b"hello\0");
+//! # Ok::<(), memdom::Error>(())
+//! ```
+//!
+//! | to | see |
+//! |---|---|
+//! | count in items, or keep a host copy in step | [`Buffer`], [`Mirror`] |
+//! | overlap transfers with other work | [`Queue`], [`Event`] |
+//! | move rects, batches and files | [`MemoryHandle::write_rect`], [`MemoryHandle::write_many`], [`MemoryHandle::load`] |
+//! | run your own kernels | [`Kernel`], [`Queue::launch`] |
+//! | make your own driver calls | [`View::native`] |
+//! | find out what a machine has | [`Report`] |
+//!
+//! | feature | adds |
+//! |---|---|
+//! | `opencl`, `svm`, `usm`, `cuda` | the backends; all are on by default |
+//! | `ndarray` | transfers to and from arrays of any strides |
+//! | `dlpack`, `mpi` | the modules of those names |
+//! | `tracing` | a span for each operation |
+//! | `testing` | the property-test harness |
+//! | `cli` | the `memdom` command |
 
 #[path = "../backends/mod.rs"]
 mod backends;
@@ -40,3 +71,7 @@ pub use profile::{Observer, Profile, Times, observe};
 pub use queue::{Download, Event, EventFuture, Queue};
 pub use transfer::{Route, crew::set_max_threads};
 pub use typed::{Buffer, Mirror};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
