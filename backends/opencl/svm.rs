@@ -1,6 +1,11 @@
 //! Shared virtual memory.
 
-use std::{collections::HashMap, ffi::c_void, ptr, sync::Arc};
+use std::{
+    collections::HashMap,
+    ffi::c_void,
+    ptr,
+    sync::{Arc, RwLock},
+};
 
 use cl3::{
     ext::{CL_MAP_READ, CL_MEM_READ_WRITE, CL_MEM_SVM_FINE_GRAIN_BUFFER, CL_TRUE},
@@ -25,6 +30,10 @@ use crate::{
 #[derive(Default)]
 pub(super) struct Readers(Mutex<HashMap<usize, (usize, usize)>>);
 
+/// Shared by calls that allocate or free. While another is under way, NVIDIA's driver refuses an
+/// allocation now and then with memory to spare, so a refused one is tried again alone.
+static ALLOCATING: RwLock<()> = RwLock::new(());
+
 struct Owner {
     context: Arc<Context>,
     address: usize,
@@ -33,6 +42,7 @@ struct Owner {
 impl Drop for Owner {
     fn drop(&mut self) {
         self.context.svm_readers.0.lock().remove(&self.address);
+        let _shared = ALLOCATING.read();
         loader().map(|cl| cl.clSVMFree(self.context.raw(), self.address as *mut c_void));
     }
 }
@@ -40,12 +50,19 @@ impl Drop for Owner {
 pub(super) fn allocate(context: &Arc<Context>, kind: Kind, len: usize) -> Result<Memory> {
     let grain = if kind == Kind::SvmFine { CL_MEM_SVM_FINE_GRAIN_BUFFER } else { 0 };
     // The default alignment is that of the largest type: 64 bytes or more.
-    let attempt = |_| {
+    let attempt = || {
         let made = loader()?.clSVMAlloc(context.raw(), CL_MEM_READ_WRITE | grain, len, 0)?;
         (!made.is_null()).then_some(made as usize)
     };
-    // With memory to spare, NVIDIA's driver still refuses now and then while other threads allocate.
-    let Some(address) = (0..4).find_map(attempt) else {
+    let beside_others = {
+        let _shared = ALLOCATING.read();
+        attempt()
+    };
+    let alone = || {
+        let _alone = ALLOCATING.write();
+        (0..4).find_map(|_| attempt())
+    };
+    let Some(address) = beside_others.or_else(alone) else {
         return Err(Error::out_of_memory("clSVMAlloc returned null"));
     };
     context.svm_readers.0.lock().insert(address, (len, 0));

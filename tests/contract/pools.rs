@@ -15,6 +15,7 @@ pub fn cases() -> Vec<Trial> {
         a_full_pool_releases_other_sizes_and_waits_for_work,
         a_block_in_flight_comes_back_by_itself,
         the_figures_are_exact_after_many_threads,
+        threads_that_allocate_at_once_are_never_refused,
         rounding_wastes_an_eighth_at_most,
         exhaustion_releases_the_caches_of_the_whole_device,
     );
@@ -113,6 +114,21 @@ fn the_figures_are_exact_after_many_threads(domain: &Domain) -> Outcome {
     domain.trim();
     assert_eq!((figures(&domain), injector.outstanding().allocations), ([0, 0, peak], 0));
     Ok(())
+}
+
+/// Each has a pool of its own, so that every create reaches the driver.
+fn threads_that_allocate_at_once_are_never_refused(domain: &Domain) -> Outcome {
+    let churn = || {
+        let domain = private(domain);
+        (0..20).try_for_each(|_| domain.create(2 * MIB + 17).map(drop).map(|()| domain.trim()))?;
+        Ok::<_, memdom::Error>(domain.stats().driver_allocations)
+    };
+    thread::scope(|scope| {
+        for thread in [(); 8].map(|()| scope.spawn(churn)) {
+            assert_eq!(thread.join().expect("no panic")?, 20);
+        }
+        Ok(())
+    })
 }
 
 fn rounding_wastes_an_eighth_at_most(domain: &Domain) -> Outcome {
