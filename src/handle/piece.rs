@@ -6,7 +6,7 @@ use std::{
 };
 
 use crate::{
-    Domain, Error, Kind, Result,
+    Domain, Error, Kind, Result, Strided,
     driver::{ALIGNMENT, HostAccess, Memory, Place},
     gate::{Access, Allocation, Claim},
     transfer::{End, crew, layout::RUN_COST},
@@ -163,6 +163,15 @@ impl Piece {
                 left.checked_sub(len).filter(|_| offset <= self.len && len <= self.len - offset)?;
         }
         Some(first)
+    }
+
+    /// The first row's address, if the rect is a plain 2D one in bounds, may be loaded and stored
+    /// now, and is quickest done so on this thread.
+    #[inline]
+    pub(super) fn quick_rect(&self, at: Strided, extent: [usize; 3]) -> Option<*mut u8> {
+        let [width, rows, _] = extent;
+        let first = self.quick(at.offset, at.plain_span(extent)?)?;
+        self.allocation.is_open_to(rows.saturating_mul(width + RUN_COST)).then_some(first)
     }
 
     #[inline]

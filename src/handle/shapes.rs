@@ -6,10 +6,39 @@ use std::{
 };
 
 use super::{MemoryHandle, Strided, request::RectEnd};
-use crate::{Result, transfer::End, work::run_now};
+use crate::{
+    Result,
+    backends::host::bytes::{self, Stores},
+    transfer::End,
+    work::run_now,
+};
 
 pub(crate) fn ram_rect(bytes: *const [u8], at: Strided) -> RectEnd {
     (End::borrowed(bytes.cast()), bytes.len(), at)
+}
+
+/// As [`Piece::quick_rect`](super::Piece::quick_rect), for the caller's memory.
+#[inline]
+fn quick_ram_rect(bytes: *const [u8], at: Strided, extent: [usize; 3]) -> Option<*mut u8> {
+    let end = at.offset.checked_add(at.plain_span(extent)?)?;
+    (end <= bytes.len()).then(|| bytes.cast::<u8>().cast_mut().wrapping_add(at.offset))
+}
+
+/// Copies a rect if both ends are quick ones, and says so. They must not overlap.
+#[inline]
+unsafe fn copy_quickly(
+    (dst, to): (Option<*mut u8>, Strided),
+    (src, from): (Option<*mut u8>, Strided),
+    [width, rows, _]: [usize; 3],
+) -> bool {
+    let (Some(dst), Some(src)) = (dst, src) else { return false };
+    // Rows that touch at both ends are one run.
+    let touch = [to.row_pitch, from.row_pitch] == [width; 2];
+    let (width, rows) = if touch { (width * rows, 1) } else { (width, rows) };
+    let (dst, src) = ((dst, to.row_pitch), (src.cast_const(), from.row_pitch));
+    // SAFETY: a quick end is in bounds and past the gate, and the rest is the caller's condition.
+    unsafe { bytes::copy_rows(dst, src, width, rows, Stores::Cached) };
+    true
 }
 
 impl MemoryHandle {
@@ -32,6 +61,11 @@ impl MemoryHandle {
         extent: [usize; 3],
     ) -> Result<()> {
         let piece = self.piece();
+        let (to, from) = (piece.quick_rect(at, extent), quick_ram_rect(src.0, src.1, extent));
+        // SAFETY: `&mut self` excludes `src`.
+        if unsafe { copy_quickly((to, at), (from, src.1), extent) } {
+            return Ok(());
+        }
         run_now(&piece.rect("write_rect", piece.rect_end(at), ram_rect(src.0, src.1), extent)?)
     }
 
@@ -42,13 +76,13 @@ impl MemoryHandle {
         dst: (&mut [u8], Strided),
         extent: [usize; 3],
     ) -> Result<()> {
-        let piece = self.piece();
-        run_now(&piece.rect(
-            "read_rect",
-            ram_rect(&raw mut *dst.0, dst.1),
-            piece.rect_end(at),
-            extent,
-        )?)
+        let (piece, out) = (self.piece(), &raw mut *dst.0);
+        let (to, from) = (quick_ram_rect(out, dst.1, extent), piece.quick_rect(at, extent));
+        // SAFETY: `dst` is exclusive.
+        if unsafe { copy_quickly((to, dst.1), (from, at), extent) } {
+            return Ok(());
+        }
+        run_now(&piece.rect("read_rect", ram_rect(out, dst.1), piece.rect_end(at), extent)?)
     }
 
     /// Copies a rect from a handle in any domain to `at`.
@@ -59,6 +93,12 @@ impl MemoryHandle {
         extent: [usize; 3],
     ) -> Result<()> {
         let piece = self.piece();
+        let to = piece.quick_rect(at, extent);
+        let from = src.0.piece().quick_rect(src.1, extent);
+        // SAFETY: `&mut self` excludes `src`.
+        if unsafe { copy_quickly((to, at), (from, src.1), extent) } {
+            return Ok(());
+        }
         run_now(&piece.rect(
             "copy_rect_from",
             piece.rect_end(at),
@@ -74,7 +114,14 @@ impl MemoryHandle {
         to: Strided,
         extent: [usize; 3],
     ) -> Result<()> {
-        run_now(&self.piece().rect_within(from, to, extent)?)
+        let piece = self.piece();
+        let (dst, src) = (piece.quick_rect(to, extent), piece.quick_rect(from, extent));
+        let apart = dst.and(src).is_some() && !to.may_overlap(from, extent);
+        // SAFETY: the two are apart, and `&mut self` excludes all others.
+        if apart && unsafe { copy_quickly((dst, to), (src, from), extent) } {
+            return Ok(());
+        }
+        run_now(&piece.rect_within(from, to, extent)?)
     }
 
     /// Fills each row of a rect as [`MemoryHandle::fill`] would.

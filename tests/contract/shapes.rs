@@ -1,6 +1,6 @@
 //! The edges of rects and batches.
 
-use memdom::{Domain, Strided};
+use memdom::{Domain, Strided, testing::Sandbox};
 
 use crate::cases::*;
 
@@ -10,6 +10,7 @@ pub fn cases() -> Vec<Trial> {
         bad_pitches_are_refused,
         a_tall_rect_makes_no_call_for_each_row,
         the_later_entry_of_a_batch_wins,
+        short_batches_of_uneven_parts_are_exact,
         a_batch_may_need_several_tables,
         gaps_in_recycled_memory_read_as_zeros,
     )
@@ -58,6 +59,17 @@ fn bad_pitches_are_refused(domain: &Domain) -> Outcome {
     }
     fails!(write(usize::MAX, 64), OutOfBounds);
     fails!(write(8, usize::MAX), OutOfBounds);
+    let (flat, good) = ([4, 3, 1], Strided::packed(extent));
+    let at = |offset, row_pitch| Strided { offset, row_pitch, slice_pitch: 0 };
+    for bad in [at(0, 0), at(0, 3)] {
+        fails!(handle.write_rect(bad, (&[0; 24], good), flat), InvalidArgument);
+        fails!(handle.read_rect(good, (&mut [0; 24], bad), flat), InvalidArgument);
+        fails!(handle.copy_rect_within(at(100, 4), bad, flat), InvalidArgument);
+    }
+    for bad in [at(0, 1 << (usize::BITS - 1)), at(usize::MAX - 4, 4)] {
+        fails!(handle.write_rect(bad, (&[0; 24], good), flat), OutOfBounds);
+        fails!(handle.write_rect(good, (&[0; 24], bad), flat), OutOfBounds);
+    }
     assert_holds(&handle, &data);
 
     let ignored = Strided { offset: 1, row_pitch: 0, slice_pitch: usize::MAX };
@@ -95,6 +107,33 @@ fn the_later_entry_of_a_batch_wins(domain: &Domain) -> Outcome {
             _ => queue.copy_many(&mut handle, &source, &ranges)?.wait()?,
         }
         assert_holds(&handle, b".abcaaddd.");
+    }
+    Ok(())
+}
+
+/// On either side of the most parts that a kernel takes as arguments.
+fn short_batches_of_uneven_parts_are_exact(domain: &Domain) -> Outcome {
+    let card = Sandbox::new(domain).tune(|tuning| tuning.shares_ram = false).open();
+    let (data, queue) = (noise(16 * KIB, 5), card.queue()?);
+    let (source, mut model) = (card.create_from(&data)?, vec![0; 16 * KIB]);
+    let [mut written, mut queued, mut copied] =
+        [card.create(16 * KIB)?, card.create(16 * KIB)?, card.create(16 * KIB)?];
+    for count in [2, 31, 32, 33] {
+        let len = |index: usize| if index == 0 { 9001 } else { 1 + index * count % 67 };
+        let part =
+            |index| (101 * (count - index), 7 * index + count..7 * index + count + len(index));
+        let ranges: Vec<_> = (0..count).map(part).collect();
+        let parts: Vec<_> = ranges.iter().map(|(at, range)| (*at, &data[range.clone()])).collect();
+        parts.iter().for_each(|(at, bytes)| model[*at..][..bytes.len()].copy_from_slice(bytes));
+        written.write_many(&parts)?;
+        queue.write_many(&mut queued, &parts)?;
+        copied.copy_many_from(&source, &ranges)?;
+        [&written, &queued, &copied].into_iter().for_each(|handle| assert_holds(handle, &model));
+
+        let mut rooms: Vec<_> = parts.iter().map(|(_, bytes)| vec![0; bytes.len()]).collect();
+        let reads = parts.iter().zip(&mut rooms).map(|((at, _), room)| (*at, &mut room[..]));
+        written.read_many(&mut reads.collect::<Vec<_>>())?;
+        parts.iter().zip(&rooms).for_each(|((_, bytes), room)| assert_same(room, bytes));
     }
     Ok(())
 }
