@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Error, Kind, Result,
-    driver::{Advice, Command, Helper, Place, RawStream, Side},
+    driver::{Advice, Command, Helper, Place, RawStream, Side, Target},
 };
 
 /// `CU_DEVICE_CPU`.
@@ -31,13 +31,13 @@ impl Cuda {
                 Command::Mark | Command::Publish { .. } | Command::Unmap { .. } => Ok(()),
                 Command::Await(fence) => cu!(cuStreamWaitEvent(stream, fence.handle as _, 0)),
                 Command::Copy { dst, src, len } => match (dst.kind, src.kind) {
-                    (Kind::Cuda, Kind::Host | Kind::CudaPinned) => {
+                    (Kind::Cuda | Kind::CudaManaged, Kind::Host | Kind::CudaPinned) => {
                         cu!(cuMemcpyHtoDAsync_v2(address(dst), src.pointer(), len, stream))
                     }
-                    (Kind::Host | Kind::CudaPinned, Kind::Cuda) => {
+                    (Kind::Host | Kind::CudaPinned, Kind::Cuda | Kind::CudaManaged) => {
                         cu!(cuMemcpyDtoHAsync_v2(dst.pointer(), address(src), len, stream))
                     }
-                    (Kind::Cuda, Kind::Cuda) => {
+                    (Kind::Cuda | Kind::CudaManaged, Kind::Cuda | Kind::CudaManaged) => {
                         cu!(cuMemcpyDtoDAsync_v2(address(dst), address(src), len, stream))
                     }
                     _ => cu!(cuMemcpyAsync(address(dst), address(src), len, stream)),
@@ -68,7 +68,9 @@ impl Cuda {
                 }
                 Command::Migrate { .. } => Ok(()),
                 Command::Advise { at, len, advice } => self.advise(at, len, advice),
-                Command::Custom(calls) => calls(RawStream(stream as usize)),
+                Command::Custom(calls) => {
+                    calls(Target { stream: RawStream(stream as usize), event: None })
+                }
             }
         }
     }

@@ -52,8 +52,10 @@ FUNCTION void copy_run(GLOBAL u8 *dst, GLOBAL const u8 *src, u64 len, u64 lane, 
                                  : funnel_word(a.w, b.x, b.y, b.z, b.w, bits);
         }
     }
-    for (u64 i = lane; i < head; i += lanes) dst[i] = src[i];
-    for (u64 i = head + words * 16 + lane; i < len; i += lanes) dst[i] = src[i];
+    // The odd bytes go to lanes that a short run leaves idle, so that all its loads start at once.
+    for (u64 i = lanes - 1 - lane; i < head; i += lanes) dst[i] = src[i];
+    u64 turned = lane < lanes / 2 ? lane + (lanes - lanes / 2) : lane - lanes / 2;
+    for (u64 i = head + words * 16 + turned; i < len; i += lanes) dst[i] = src[i];
 }
 
 // `pattern` repeats cyclically for at least 20 bytes past `period`.
@@ -113,4 +115,14 @@ KERNEL memdom_copy_parts(GLOBAL u8 *dst, GLOBAL const u8 *src, GLOBAL const u8 *
     if (index >= p.count) return;
     GLOBAL const Run *r = (GLOBAL const Run *)(table + p.table) + index;
     copy_run(dst + r->dst, src + r->src, r->len, THREAD & (lanes - 1), lanes);
+}
+
+// A short table travels with the launch, which saves the command that would upload it.
+typedef struct { u64 count, lane_bits; Run runs[32]; } Listed;
+
+KERNEL memdom_copy_listed(GLOBAL u8 *dst, GLOBAL const u8 *src, Listed l) {
+    u64 lanes = (u64)1 << l.lane_bits, index = THREAD >> l.lane_bits;
+    if (index >= l.count) return;
+    copy_run(dst + l.runs[index].dst, src + l.runs[index].src, l.runs[index].len,
+             THREAD & (lanes - 1), lanes);
 }

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Error, Kind, Result,
-    driver::{Advice, Command, Place, RawFence, RawStream, Side, Then},
+    driver::{Advice, Command, Place, RawFence, RawStream, Side, Target, Then},
 };
 
 /// The arguments that every enqueue call shares. In-order queues need no wait list.
@@ -148,7 +148,10 @@ impl OpenCl {
                 }
                 // The USM specification reserves a range of advice values, and defines none.
                 Command::Advise { .. } => Ok(()),
-                Command::Custom(calls) => calls(RawStream(queue as usize)),
+                Command::Custom(calls) => calls(Target {
+                    stream: RawStream(queue as usize),
+                    event: event.cast::<usize>().as_mut(),
+                }),
             }
         }
     }

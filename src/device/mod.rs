@@ -19,7 +19,7 @@ use crate::{
     driver::{DeviceInfo, Driver, KindInfo},
     kernel::BuildCache,
     kind::Api,
-    pool::{Block, Pool, Scratch},
+    pool::{Block, Pool, Scratch, Stats},
     process::PerProcess,
     queue::Timeline,
     transfer::UploadTrials,
@@ -45,7 +45,8 @@ pub(crate) struct Device {
     pub(crate) builds: Arc<BuildCache>,
     plain_scratch: Arc<Pool>,
     pinned_scratch: Arc<Pool>,
-    janitor: Option<Arc<Timeline>>,
+    /// For what may wait for the whole device, such as a driver's free. The host has none.
+    pub(crate) janitor: Option<Arc<Timeline>>,
     chores: PerProcess<Arc<Timeline>>,
 }
 
@@ -79,7 +80,6 @@ impl Device {
         };
         let plain = name(driver.info().kinds[0].kind);
         let link = Arc::new(Link::new(driver, plain));
-        // A driver's free may wait for the whole device, so it gets a thread of its own.
         let janitor = (link.info().api != Api::Host).then(|| Timeline::new(&link, false));
         let pool = |info: &KindInfo| Arc::new(Pool::new(&link, info, janitor.clone()));
         let kinds = &link.info().kinds;
@@ -160,15 +160,15 @@ impl Device {
         Scratch::take(&self.plain_scratch, len)
     }
 
-    /// How much of a copy of `len` bytes should go through plain scratch memory at a time. Past
-    /// two callers it is less, so that there is some for all.
+    /// How much of a copy of `len` bytes should go through plain scratch memory at a time. Once
+    /// that runs short it is less, so that there is some for all.
     pub(crate) fn bounce_for(&self, len: usize) -> usize {
         let (full, small) = (self.tuning.bounce, self.tuning.bounce.div_ceil(4));
-        len.min(if len > small && self.plain_scratch.stats().in_use >= 2 * full {
-            small
-        } else {
-            full
-        })
+        let is_short = || {
+            let Stats { in_use, limit, .. } = self.plain_scratch.stats();
+            limit.is_some_and(|limit| in_use + len.min(full) > limit / 4 * 3)
+        };
+        len.min(if len > small && is_short() { small } else { full })
     }
 
     /// As [`Device::plain_scratch`], of host memory that can stand for the kind in `pinned_slot`.
@@ -177,8 +177,8 @@ impl Device {
     }
 
     pub(crate) fn set_staging_limit(&self, bytes: usize) {
-        self.rings.set_limit(bytes / 8 * 5);
-        self.plain_scratch.force_limit(Some(bytes / 4));
+        self.rings.set_limit(bytes / 2);
+        self.plain_scratch.force_limit(Some(bytes / 8 * 3));
         self.pinned_scratch.force_limit(Some(bytes / 8));
     }
 

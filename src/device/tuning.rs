@@ -1,6 +1,11 @@
 //! The thresholds by which routes are chosen.
 
-use crate::{backends::host::machine, driver::DeviceInfo, kind::Api, work::Length};
+use crate::{
+    backends::host::machine,
+    driver::{DeviceInfo, Helper},
+    kind::Api,
+    work::Length,
+};
 
 /// The thresholds of one device, in bytes unless a field says otherwise. None affects a result.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,7 +21,7 @@ pub struct Tuning {
     pub streaming_from: usize,
     /// From here on, a device that shares RAM is mapped, and the host does the work.
     pub map_from: usize,
-    /// From here on, transfers between ordinary RAM and a device are staged.
+    /// From here on, transfers between ordinary RAM and a device go through a ring.
     pub stage_from: usize,
     /// From here on, stores into a ring bypass the cache.
     pub streaming_in_from: usize,
@@ -44,6 +49,8 @@ pub struct Tuning {
     pub long_run: usize,
     /// Up to this many rows or parts get a driver call each.
     pub few_runs: usize,
+    /// Up to this many parts reach a kernel as its arguments, and not in a table. At most 32.
+    pub listed_runs: usize,
     /// Up to here, queued work shares a fence with its neighbours, or runs on the caller's thread.
     pub brief: usize,
     /// Up to here, a queued write copies its data. A card's queued reads, and owned writes, go
@@ -85,6 +92,7 @@ impl Tuning {
             bounce: 16 << 20,
             long_run: 1 << 20,
             few_runs: by_driver([4, 16, 40]),
+            listed_runs: Helper::MOST_LISTED,
             brief: 64 << 10,
             detach_up_to: 1 << 20,
         }
@@ -121,6 +129,7 @@ impl Tuning {
         {
             *size = (*size).clamp(1, 1 << 30);
         }
+        self.listed_runs = self.listed_runs.min(Helper::MOST_LISTED);
         self.kernel_from = self.kernel_from.min(isize::MAX.unsigned_abs());
     }
 }

@@ -35,16 +35,24 @@ pub(crate) enum Helper {
     Copy,
     CopyRect,
     CopyParts,
+    CopyListed,
 }
 
 impl Helper {
     /// The work-items in a group.
     pub(crate) const GROUP: usize = 256;
+    /// The runs that [`Helper::CopyListed`] takes. OpenCL promises only 1,024 bytes of arguments.
+    pub(crate) const MOST_LISTED: usize = 32;
 
     /// In the order of the variants.
     #[cfg(any(feature = "opencl", feature = "cuda"))]
-    pub(crate) const NAMES: [&std::ffi::CStr; 4] =
-        [c"memdom_fill", c"memdom_copy", c"memdom_copy_rect", c"memdom_copy_parts"];
+    pub(crate) const NAMES: [&std::ffi::CStr; 5] = [
+        c"memdom_fill",
+        c"memdom_copy",
+        c"memdom_copy_rect",
+        c"memdom_copy_parts",
+        c"memdom_copy_listed",
+    ];
 }
 
 /// Ranges are not empty, and the source and destination of a copy do not overlap.
@@ -110,7 +118,15 @@ pub(crate) enum Command<'a> {
         advice: Advice,
     },
     /// Driver calls that the backend prepared elsewhere, such as a user's kernel.
-    Custom(&'a dyn Fn(RawStream) -> Result<()>),
+    Custom(&'a dyn Fn(Target<'_>) -> Result<()>),
+}
+
+/// Where a [`Command::Custom`] goes.
+pub(crate) struct Target<'a> {
+    pub(crate) stream: RawStream,
+    /// Room for the event of the last call, if a fence is wanted and that saves a command.
+    #[cfg_attr(not(feature = "opencl"), allow(dead_code, reason = "CUDA's calls make no event"))]
+    pub(crate) event: Option<&'a mut usize>,
 }
 
 /// What follows a command.

@@ -6,7 +6,7 @@ mod info;
 use std::{any::Any, time::Duration};
 
 pub use command::{Advice, Side};
-pub(crate) use command::{Command, Helper, Then};
+pub(crate) use command::{Command, Helper, Target, Then};
 pub(crate) use info::{DeviceInfo, HostAccess, KindInfo};
 
 use crate::{Error, Kind, Result};

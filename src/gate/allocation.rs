@@ -222,16 +222,32 @@ impl Allocation {
 
     /// Notes a range that has passed the gate, and that a guard now lends to a foreign stream.
     #[cfg(feature = "cuda")]
-    pub(crate) fn open_loan(&self, loan: Arc<super::Loan>) {
+    pub(crate) fn open_loan(&self, loan: super::Loan) {
         let mut ledger = self.ledger();
         ledger.loans.push(loan);
         self.update_attention(&ledger);
     }
 
+    /// The gate's short form for a loan: opens it if nothing is pending but on its own stream.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn open_loan_if_clear(&self, loan: &super::Loan) -> bool {
+        let mut ledger = self.ledger();
+        let clear = crate::process::is_calm()
+            && ledger.is_plain()
+            && !self.has_spoiled_ranges()
+            && ledger.hazards.are_all_of(&loan.timeline, &loan.range, loan.writable);
+        if clear {
+            ledger.loans.push(loan.clone());
+            self.update_attention(&ledger);
+        }
+        clear
+    }
+
     /// The caller goes on to put the foreign work through the gate.
     #[cfg(feature = "cuda")]
-    pub(crate) fn close_loan(&self, loan: &Arc<super::Loan>) {
-        self.ledger().loans.retain(|open| !Arc::ptr_eq(open, loan));
+    pub(crate) fn close_loan(&self, loan: &super::Loan) {
+        let loans = &mut self.ledger().loans;
+        _ = loans.iter().position(|open| open.is(loan)).map(|index| loans.swap_remove(index));
     }
 
     /// Takes back adopted memory whose owner is an `O`. The caller holds the only piece, has passed

@@ -71,12 +71,29 @@ impl Hazards {
             note(same);
             return same.add(mark, exclusive);
         }
-        let before_end = self.segments.range(..range.end).rev();
-        before_end.take_while(|(_, segment)| segment.end > range.start).for_each(|(_, s)| note(s));
+        self.overlapping(&range).for_each(note);
         self.sweep_now_and_then();
         if let Some(mark) = mark {
             self.record(range, exclusive, mark);
         }
+    }
+
+    /// Whether all unfinished work that conflicts with an access is that of `timeline`.
+    #[cfg(feature = "cuda")]
+    pub(super) fn are_all_of(
+        &self,
+        timeline: &crate::queue::Timeline,
+        range: &Range<usize>,
+        exclusive: bool,
+    ) -> bool {
+        let mut marks = self.overlapping(range).flat_map(|segment| segment.marks(exclusive));
+        marks.all(|mark| mark.is_of(timeline) || mark.is_done())
+    }
+
+    #[inline]
+    fn overlapping(&self, range: &Range<usize>) -> impl Iterator<Item = &Segment> {
+        let (start, before_end) = (range.start, self.segments.range(..range.end).rev());
+        before_end.map(|(_, segment)| segment).take_while(move |segment| segment.end > start)
     }
 
     pub(super) fn record(&mut self, range: Range<usize>, exclusive: bool, mark: &Mark) {

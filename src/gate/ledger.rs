@@ -1,6 +1,6 @@
 //! What an access to one allocation must settle first.
 
-use std::{ops::Range, sync::Arc};
+use std::ops::Range;
 
 use super::{Access, Allocation, Claim, Loan, Zero, hazards::Hazards, ranges::Ranges};
 use crate::{Result, driver::Memory};
@@ -28,7 +28,7 @@ pub(super) struct Ledger {
     pub(super) hazards: Hazards,
     /// The driver's maps, which only the sole piece of an allocation opens.
     pub(super) maps: Vec<OpenMap>,
-    pub(super) loans: Vec<Arc<Loan>>,
+    pub(super) loans: Vec<Loan>,
 }
 
 impl Ledger {
@@ -55,7 +55,7 @@ impl Ledger {
         // A guard borrows the only piece, so a map that bars this access was forgotten.
         self.close_maps(claim.allocation, |map| claim.access.excludes_others() || map.writable)?;
         while let Some(index) = self.loans.iter().position(|loan| loan.bars(claim)) {
-            (self.loans[index].recall)()?;
+            self.loans[index].timeline.drain_adopted()?;
             self.loans.swap_remove(index);
         }
         self.zero_for(claim, unmarked, zero)

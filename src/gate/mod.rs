@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 
 use crate::{
     Result,
-    queue::{Mark, Turn},
+    queue::{Mark, Timeline, Turn},
     sync::Mutex,
 };
 
@@ -57,14 +57,21 @@ pub(crate) struct Claim<'a> {
 }
 
 /// A range on which a foreign stream may be given work for as long as a guard borrows the handle.
+#[derive(Clone)]
 pub(crate) struct Loan {
     pub(crate) range: Range<usize>,
     pub(crate) writable: bool,
-    /// Waits for that work.
-    pub(crate) recall: Box<dyn Fn() -> Result<()> + Send + Sync>,
+    /// The one that has adopted the stream.
+    pub(crate) timeline: Arc<Timeline>,
 }
 
 impl Loan {
+    #[cfg(feature = "cuda")]
+    fn is(&self, other: &Loan) -> bool {
+        (&self.range, self.writable) == (&other.range, other.writable)
+            && Arc::ptr_eq(&self.timeline, &other.timeline)
+    }
+
     /// The borrow rules out such a claim, unless the guard was forgotten.
     fn bars(&self, claim: &Claim<'_>) -> bool {
         let overlaps = self.range.start < claim.range.end && claim.range.start < self.range.end;

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use super::{Image, Sampler};
 use crate::{
     Result,
-    driver::{Place, RawStream},
+    driver::{Place, Target},
     process::Generation,
 };
 
@@ -167,7 +167,7 @@ pub(crate) trait Function: Send + Sync {
     unsafe fn launch(
         &self,
         backend: &dyn Any,
-        stream: RawStream,
+        target: Target<'_>,
         call: Call<'_>,
         temporaries: &mut Temporaries,
     ) -> Result<()>;

@@ -154,8 +154,8 @@ impl Launch {
         let (backend, made) = (self.link().driver().backend(), RefCell::new(Temporaries::new()));
         // SAFETY: the gate has cleared the memory, and the rest was promised with the launch.
         let pushed = unsafe {
-            recorder.conclude(Command::Custom(&|stream| {
-                function.launch(backend, stream, call, &mut made.borrow_mut())
+            recorder.conclude(Command::Custom(&|target| {
+                function.launch(backend, target, call, &mut made.borrow_mut())
             }))
         };
         recorder.hold(made.into_inner().into_iter().map(Held::from));

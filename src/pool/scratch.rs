@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Block, Pool};
+use super::{Block, Pool, classes};
 use crate::{Result, driver::Place};
+
+/// Few sizes let a small cache serve all callers. Past this, the waste would leave no room for them.
+const FEW_SIZES_UP_TO: usize = 4 << 20;
 
 /// Holds stale bytes, and must outlive the work on it.
 pub(crate) struct Scratch {
@@ -14,8 +17,11 @@ pub(crate) struct Scratch {
 
 impl Scratch {
     pub(crate) fn take(pool: &Arc<Pool>, len: usize) -> Result<Self> {
-        // Few sizes, so that a small cache serves them all.
-        let block = pool.take(len.max(4096).checked_next_power_of_two().unwrap_or(len))?;
+        let size = match len {
+            ..=FEW_SIZES_UP_TO => len.max(4096).next_power_of_two(),
+            _ => classes::round_up(len),
+        };
+        let block = pool.take(size)?;
         Ok(Self { pool: pool.clone(), place: block.memory.place, block: Some(block) })
     }
 

@@ -58,16 +58,21 @@ impl Sharing {
 }
 
 impl Flight {
-    /// Whether operation `number` may join. `awaited` is the timeline's figure.
+    /// Whether the next operation could share a fence with it. `awaited` is the timeline's figure.
     #[inline]
-    pub(super) fn takes(&self, number: u64, next: &Sharing, awaited: u64) -> bool {
-        let suits = match (&self.sharing, next) {
+    pub(super) fn suits(&self, next: &Sharing, awaited: u64) -> bool {
+        match (&self.sharing, next) {
             (Sharing::Brief, Sharing::Brief) => true,
             (Sharing::Repeat { footprint, event }, Sharing::Repeat { footprint: same, .. }) => {
                 footprint == same && event.strong_count() == 0 && awaited < self.first
             }
             _ => false,
-        };
-        suits && matches!(self.ending, Ending::Open) && number - self.first < MOST_SHARING_A_FENCE
+        }
+    }
+
+    /// Whether operation `number`, which suits it, may join.
+    #[inline]
+    pub(super) fn has_room_for(&self, number: u64) -> bool {
+        matches!(self.ending, Ending::Open) && number - self.first < MOST_SHARING_A_FENCE
     }
 }

@@ -44,6 +44,11 @@ impl Mark {
         Arc::ptr_eq(&self.timeline, &other.timeline)
     }
 
+    #[cfg(feature = "cuda")]
+    pub(crate) fn is_of(&self, timeline: &Timeline) -> bool {
+        std::ptr::eq(&*self.timeline, timeline)
+    }
+
     /// Adds this to a list that keeps the latest unfinished mark of each queue.
     #[inline]
     pub(crate) fn merge_into(&self, marks: &mut Vec<Mark>) {

@@ -26,8 +26,23 @@ pub(super) type Fences = Vec<Arc<Fence>>;
 impl Timeline {
     #[inline]
     pub(super) fn has_room_for(&self, number: u64) -> bool {
-        number - self.completed.load(Ordering::Relaxed) <= DEEPEST_STREAM
+        number.saturating_sub(self.completed.load(Ordering::Relaxed)) <= DEEPEST_STREAM
             && self.is_done(self.ran_short.load(Ordering::Relaxed))
+    }
+
+    /// Whether a further operation would go straight on the stream, behind all the earlier ones.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn is_keeping_up(&self) -> bool {
+        let started = self.started.load(Ordering::Acquire);
+        self.handed_over.load(Ordering::Relaxed) <= started && self.has_room_for(started + 1)
+    }
+
+    /// Waits for all that is on an adopted stream, the user's own work too.
+    pub(crate) fn drain_adopted(&self) -> Result<()> {
+        self.link.check()?;
+        let stream = self.state.lock().stream;
+        // SAFETY: the timeline keeps the stream alive until it is closed, and one for points never is.
+        stream.map_or(Ok(()), |stream| unsafe { self.link.drain(stream) })
     }
 
     /// The fences that stand for `after`, if this timeline's stream can wait for all of it.
@@ -78,8 +93,9 @@ impl Timeline {
             _ => Sharing::None,
         };
         let awaited = self.awaited.load(Ordering::Relaxed);
-        let joins =
-            state.flying.back().is_some_and(|flight| flight.takes(number, &sharing, awaited));
+        let alike = state.flying.back().filter(|flight| flight.suits(&sharing, awaited));
+        let (follows_alike, joins) =
+            (alike.is_some(), alike.is_some_and(|flight| flight.has_room_for(number)));
         if !joins {
             self.seal(&mut state);
         }
@@ -100,9 +116,9 @@ impl Timeline {
                 stream.as_ref().ok().and_then(|stream| self.start_on_device(&mut state, *stream)),
             );
         }
-        // Work that is sure to get a fence takes it with its last command. On OpenCL a later one is
+        // Work that is likely to need its own fence takes it with its last command. On OpenCL a later one is
         // a command of its own, which can land behind other queues' work.
-        let fenced = length == Length::Long && matches!(sharing, Sharing::None) && !self.timed;
+        let fenced = length == Length::Long && !follows_alike && !self.timed;
         let then = if fenced { Then::Fence { timed: false } } else { Then::Return };
         let (mut held, mut fence) = (AllHeld::new(), None);
         let outcome = gate::carry_out(claims, ticket.admission(), || {

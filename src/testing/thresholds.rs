@@ -55,6 +55,7 @@ impl Thresholds {
             bounce: 1536,
             long_run: 384,
             few_runs: 4,
+            listed_runs: 6,
             brief: 192,
             detach_up_to: 640,
             ..*tuning

@@ -14,7 +14,7 @@ use crate::{
     Domain, MemoryHandle, Result,
     backends::host::{bytes::Stores, pages},
     device::{Device, Link, Tuning},
-    driver::{HostAccess, MapMode},
+    driver::MapMode,
     gate::{Access, Claims},
     work::{Label, Length, Placement, Work},
 };
@@ -79,17 +79,15 @@ impl Transfer {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn spots(&self) -> [Spot<'_>; 2] {
         [self.ends[0].spot(), self.ends[1].spot()]
     }
 
     #[inline]
-    fn length(&self) -> Length {
-        let hidden = |end: &End| {
-            end.domain().is_some_and(|domain| domain.info().host != HostAccess::Resident)
-        };
-        self.domain().device().tuning.length(self.layout.cost(), self.ends.iter().all(hidden))
+    fn length(&self, spots: [Spot<'_>; 2]) -> Length {
+        let stays_on_device = !spots.iter().any(Spot::is_resident);
+        self.domain().device().tuning.length(self.layout.cost(), stays_on_device)
     }
 
     /// Whether a download ends sooner by way of a pinned stand-in. A stream that shares RAM needs none.
@@ -106,8 +104,9 @@ impl Transfer {
     }
 
     /// Whether an overlap would find no room on the device, and so wait as it is submitted.
-    fn lacks_bounce(&self, device: &Device) -> bool {
-        let ([dst, src], len) = (self.spots(), self.layout.bytes());
+    #[inline]
+    fn lacks_bounce(&self, [dst, src]: [Spot<'_>; 2], device: &Device) -> bool {
+        let len = self.layout.bytes();
         dst.distance_from(&src).is_some_and(|distance| distance.unsigned_abs() < len)
             && device.plain_scratch(device.bounce_for(len)).is_err()
     }
@@ -185,11 +184,12 @@ impl Work for Transfer {
 
     #[inline]
     fn placement(&self, link: &Link) -> Placement {
-        let length = self.length();
-        match route::plan(self.spots(), &self.layout.whole()) {
+        let spots = self.spots();
+        let length = self.length(spots);
+        match route::plan(spots, &self.layout.whole()) {
             _ if self.via.is_some() => Placement::Worker,
             Plan::Native(device)
-                if !self.lacks_bounce(device)
+                if !self.lacks_bounce(spots, device)
                     && std::ptr::eq(&*device.link, link)
                     && [Role::Dst, Role::Src].iter().all(|&role| {
                         self.ends[role as usize].suits_stream(link, role, &device.tuning)

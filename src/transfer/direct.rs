@@ -19,6 +19,9 @@ use crate::{
     driver::MapMode,
 };
 
+/// Parts that all lie within this many bytes gain less by being fetched early than that costs.
+const LIKELY_CACHED: usize = 4 << 20;
+
 /// Large enough that two threads seldom fault on one huge page, and small enough to share evenly.
 pub(super) fn piece_for(total: usize, tuning: &Tuning) -> usize {
     (total / (4 * crew::threads()))
@@ -42,7 +45,11 @@ pub(super) unsafe fn copy_piece([dst, src]: [usize; 2], window: &Window<'_>, sto
         // A scattered part starts with a miss, so it is asked for a few parts early.
         let role = if window.dense(Role::Src).is_some() { Role::Dst } else { Role::Src };
         let (base, len) = ([dst, src][role as usize], window.layout.mean_run().min(256));
+        let misses = window.layout.span(role).len() > LIKELY_CACHED;
         let ahead = |at: [usize; 2]| {
+            if !misses {
+                return;
+            }
             let first =
                 base.wrapping_add(if role == Role::Dst { at[0] } else { at[1] }) as *const u8;
             (0..len + 63).step_by(64).for_each(|line| bytes::prefetch(first.wrapping_add(line)));

@@ -4,7 +4,7 @@ use super::{End, Recorder};
 use crate::{
     Advice, Error, Kind, Result, Side,
     device::Link,
-    driver::Command,
+    driver::{Command, HostAccess},
     gate::{Access, Claims},
     work::{Label, Length, Placement, Work},
 };
@@ -28,6 +28,16 @@ pub(crate) struct Hint {
 }
 
 impl Hint {
+    fn length(&self) -> Length {
+        let at = self.at.spot();
+        match self.kind {
+            HintKind::Migrate(_) if at.info.host != HostAccess::Hidden => {
+                at.device.tuning.length(self.len, false)
+            }
+            _ => Length::Brief,
+        }
+    }
+
     fn has_driver(&self) -> bool {
         self.at.spot().place.kind != Kind::Host
     }
@@ -44,7 +54,7 @@ impl Work for Hint {
 
     fn placement(&self, link: &Link) -> Placement {
         match self.has_driver() {
-            true if self.at.belongs_to(link) => Placement::Stream(Length::Long),
+            true if self.at.belongs_to(link) => Placement::Stream(self.length()),
             true => Placement::Worker,
             false => Placement::Caller,
         }
@@ -54,7 +64,7 @@ impl Work for Hint {
         let (at, len) = (self.at.spot().place, self.len);
         // SAFETY: the gate has cleared the range.
         unsafe {
-            recorder.push(match self.kind {
+            recorder.conclude(match self.kind {
                 HintKind::Migrate(to) => Command::Migrate { at, len, to },
                 HintKind::Advise(advice) => Command::Advise { at, len, advice },
             })

@@ -17,7 +17,7 @@ pub enum Route {
     Direct,
     /// One driver does it all, by its own calls or by a kernel.
     Native,
-    /// In chunks through a pinned ring, which one end fills while the other drains it.
+    /// Through pinned memory: if large, in chunks, which one end fills while the other drains them.
     Staged,
 }
 
@@ -120,6 +120,17 @@ fn across_link<'a>(
     let halved = u32::from(!flat && few_runs && role == Role::Src);
     let driver_keeps_up =
         pinned || tuning.shares_ram || window.len() >> halved < tuning.stage_from || alone();
+    if !pinned && !tuning.shares_ram && window.len() < tuning.stage_from {
+        // A driver sends a short write with its command, but waits for each read into ordinary RAM.
+        let one_launch = || {
+            matches!(layout, Layout::Parts(_))
+                && window.len() <= tuning.brief
+                && device.slots[device.pinned_slot].info.kernel_reach
+        };
+        if role == Role::Dst || (!flat && one_launch()) {
+            return Plan::Staged;
+        }
+    }
     let native = if flat || few_runs {
         driver_keeps_up
     } else {

@@ -113,7 +113,8 @@ fn fences_of_large_launches(domain: &Domain) -> Outcome {
                 _ => {}
             }
         }
-        let fences = if events.is_empty() && buffers == 1 { 0 } else { LAUNCHES - 1 };
+        // The first is not yet known to be one of a series.
+        let fences = if events.is_empty() && buffers == 1 { 1 } else { LAUNCHES };
         assert_eq!(injector.outstanding().fences, fences, "{kept} kept");
         let expected = (0..LAUNCHES / buffers).fold(0, |state, _| 3 * state + 1);
         assert_eq!(states[0].to_vec()?, [expected; BLOCK]);

@@ -18,7 +18,7 @@ use smallvec::SmallVec;
 use super::{Context, Cuda, discover::attribute, library::cu};
 use crate::{
     Result,
-    driver::RawStream,
+    driver::Target,
     kernel::backend::{self, Binding, Build, Call, Code, Compiler, Language, Limits},
     kernel::backend::{Temporaries, Unforked, Usage},
 };
@@ -192,7 +192,7 @@ impl backend::Function for Function {
     unsafe fn launch(
         &self,
         _: &dyn Any,
-        stream: RawStream,
+        Target { stream, .. }: Target<'_>,
         Call { bindings, shape, pass }: Call<'_>,
         _: &mut Temporaries,
     ) -> Result<()> {

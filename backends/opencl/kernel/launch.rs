@@ -15,7 +15,7 @@ use super::{Answer, Owned, Program, image, owned};
 use crate::{
     Error, Kind, Result,
     backends::opencl::{Context, OpenCl, command::Enqueue, library::cl},
-    driver::{Place, RawStream},
+    driver::{Place, Target},
     kernel::backend::{self, Binding, Call, Parameter, Temporaries, Usage},
     sync::Mutex,
 };
@@ -189,7 +189,7 @@ impl backend::Function for Function {
     unsafe fn launch(
         &self,
         backend: &dyn Any,
-        stream: RawStream,
+        Target { stream, event }: Target<'_>,
         Call { bindings, shape, pass }: Call<'_>,
         temporaries: &mut Temporaries,
     ) -> Result<()> {
@@ -226,7 +226,8 @@ impl backend::Function for Function {
                 }
             }?;
         }
-        let to = Enqueue { queue, blocking: CL_FALSE, event: ptr::null_mut() };
+        let event = event.filter(|_| write_backs.is_empty()).map_or(ptr::null_mut(), ptr::from_mut);
+        let to = Enqueue { queue, blocking: CL_FALSE, event: event.cast() };
         let (items, group) = (&shape.items[..shape.dimensions as usize], shape.group.as_ref());
         opencl.enqueue_kernel(
             to,

@@ -9,7 +9,6 @@ use cudarc::driver::{
 };
 
 use super::{
-    Kept,
     order::{Bracket, Point},
     stream,
 };
@@ -17,7 +16,6 @@ use crate::{
     Buffer, MemoryHandle, Result,
     gate::{Dependencies, Loan},
     handle::Piece,
-    queue::Timeline,
 };
 
 struct Lent<'a> {
@@ -26,7 +24,7 @@ struct Lent<'a> {
     /// A kernel's argument is a reference to this.
     pointer: CUdeviceptr,
     /// An empty handle needs no ordering.
-    open: Option<(Arc<Timeline>, Arc<Loan>)>,
+    open: Option<Loan>,
 }
 
 impl<'a> Lent<'a> {
@@ -38,21 +36,13 @@ impl<'a> Lent<'a> {
             if piece.len == 0 {
                 return Ok(Self { piece, stream, pointer: 0, open: None });
             }
-            Point::on(piece, writable).bracket(Bracket::Opening).place(&timeline)?;
-
-            let (kept, raw) = (Kept::new(stream.clone(), domain), stream::raw(stream));
-            let loan = Arc::new(Loan {
-                range: piece.span(),
-                writable,
-                recall: Box::new(move || {
-                    let link = kept.link();
-                    // SAFETY: `kept` has the stream, which is of this link's context.
-                    link.check().and_then(|()| unsafe { link.drain(raw) })
-                }),
-            });
-            piece.allocation.open_loan(loan.clone());
+            let loan = Loan { range: piece.span(), writable, timeline };
+            if !(loan.timeline.is_keeping_up() && piece.allocation.open_loan_if_clear(&loan)) {
+                Point::on(piece, writable).bracket(Bracket::Opening).place(&loan.timeline)?;
+                piece.allocation.open_loan(loan.clone());
+            }
             let pointer = piece.place(0).address() as CUdeviceptr;
-            Ok(Self { piece, stream, pointer, open: Some((timeline, loan)) })
+            Ok(Self { piece, stream, pointer, open: Some(loan) })
         })
     }
 
@@ -68,7 +58,7 @@ impl<'a> Lent<'a> {
 
 impl Drop for Lent<'_> {
     fn drop(&mut self) {
-        let Some((timeline, loan)) = self.open.take() else { return };
+        let Some(loan) = self.open.take() else { return };
         let allocation = &self.piece.allocation;
         if !allocation.domain.device().link.is_loaded() {
             return;
@@ -76,7 +66,7 @@ impl Drop for Lent<'_> {
         allocation.close_loan(&loan);
         let closing = Point::on(self.piece, loan.writable).bracket(Bracket::Closing);
         // This fails only once the device is lost, which every later access reports.
-        if timeline.submit(closing, Dependencies::new()).is_err() {
+        if loan.timeline.submit(closing, Dependencies::new()).is_err() {
             allocation.open_loan(loan);
         }
     }

@@ -101,10 +101,6 @@ impl<T> Kept<T> {
     fn new(object: T, domain: &Domain) -> Self {
         Self { object: Some(object), link: domain.device().link.clone() }
     }
-
-    fn link(&self) -> &Link {
-        &self.link
-    }
 }
 
 impl<T> Drop for Kept<T> {

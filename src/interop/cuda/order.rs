@@ -39,7 +39,7 @@ pub(in crate::interop) struct Point {
     writable: bool,
     bracket: Option<Bracket>,
     calls: Option<Calls>,
-    accepted: Arc<AtomicBool>,
+    accepted: Option<Arc<AtomicBool>>,
 }
 
 impl Point {
@@ -63,8 +63,8 @@ impl Point {
 
     /// Returns when the point is on the stream. That is at once, unless it has to follow work that
     /// the driver cannot wait for, or the stream is very far behind.
-    pub(in crate::interop) fn place(self, timeline: &Arc<Timeline>) -> Result<Event> {
-        let accepted = self.accepted.clone();
+    pub(in crate::interop) fn place(mut self, timeline: &Arc<Timeline>) -> Result<Event> {
+        let accepted = self.accepted.insert(Arc::default()).clone();
         let event = timeline.submit(self, Dependencies::new())?;
         event.mark.wait_until_submitted()?;
         if !accepted.load(Ordering::Acquire) {
@@ -78,9 +78,11 @@ impl Work for Point {
     fn claims(&self) -> Claims<'_> {
         let Some((allocation, range)) = &self.memory else { return Claims::new() };
         // As for a map: a refusal spoils nothing, since nothing was written.
-        let accesses =
-            [Access::Read, Access::Hint].into_iter().take(1 + usize::from(self.writable));
-        accesses.map(|access| Claim { allocation, range: range.clone(), access }).collect()
+        let mut claims = Claims::new();
+        for &access in &[Access::Read, Access::Hint][..1 + usize::from(self.writable)] {
+            claims.push(Claim { allocation, range: range.clone(), access });
+        }
+        claims
     }
 
     fn placement(&self, _: &Link) -> Placement {
@@ -94,9 +96,9 @@ impl Work for Point {
     unsafe fn submit(&self, recorder: &mut Recorder<'_>) -> Result<()> {
         if let Some(calls) = &self.calls {
             // SAFETY: the calls touch no memory.
-            unsafe { recorder.conclude(Command::Custom(calls)) }?;
+            unsafe { recorder.conclude(Command::Custom(&|target| calls(target.stream))) }?;
         }
-        self.accepted.store(true, Ordering::Release);
+        self.accepted.iter().for_each(|accepted| accepted.store(true, Ordering::Release));
         Ok(())
     }
 
@@ -120,11 +122,11 @@ pub(in crate::interop) unsafe fn shared_timeline(
     let link = &domain.device().link;
     let key = (Arc::as_ptr(link) as usize, stream);
     let mut known = KNOWN.get_or_init(Mutex::default).lock();
-    known.retain(|(_, timeline)| timeline.strong_count() > 0);
     let same = known.iter().find(|(other, _)| *other == key);
     if let Some(timeline) = same.and_then(|(_, timeline)| timeline.upgrade()) {
         return timeline;
     }
+    known.retain(|(_, timeline)| timeline.strong_count() > 0);
     let others: Vec<_> = known.iter().filter_map(|(_, timeline)| timeline.upgrade()).collect();
     // SAFETY: the caller's conditions.
     let timeline = unsafe { Timeline::adopt(link, stream, owner()) };

@@ -9,7 +9,7 @@ use super::Exported;
 use crate::{
     Domain, Error, Kind, MemoryHandle, Result,
     backends::cuda::library::cu,
-    gate::{Access, Allocation, Claim, Claims},
+    gate::{Access, Allocation, Claim, Claims, Dependencies},
     interop::{
         adopt,
         cuda::{
@@ -88,10 +88,13 @@ fn check_reach(domain: &Domain, address: usize) -> Result<()> {
 impl Drop for Exported {
     fn drop(&mut self) {
         let (piece, domain) = (self.0.piece(), self.0.domain());
-        if piece.len > 0 && domain.kind().api() == Api::Cuda {
+        if piece.len > 0
+            && domain.kind().api() == Api::Cuda
+            && let Some(janitor) = &domain.device().janitor
+        {
             let wait = WholeDevice(piece.allocation.clone(), piece.span());
             // This fails only where the device can be used no more.
-            _ = domain.queue().and_then(|queue| queue.submit(wait));
+            _ = janitor.submit(wait, Dependencies::new());
         }
     }
 }

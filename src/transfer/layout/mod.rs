@@ -183,21 +183,21 @@ impl Window<'_> {
         if let Some(at) = self.flat() {
             return each(Strip::single(at, self.len()));
         }
-        let mut done = 0;
-        let repacked = |strip: Strip| {
-            // A choice and not an index, which would send each strip through memory.
-            let pick = |pair: [usize; 2], packed| match self.packed {
-                Some(Role::Dst) => [packed, pair[1]],
-                Some(Role::Src) => [pair[0], packed],
-                None => pair,
-            };
-            each(Strip { at: pick(strip.at, done), step: pick(strip.step, strip.width), ..strip });
-            done += strip.width * strip.count;
-        };
         match self.layout {
             Layout::Flat(_) => {}
-            Layout::Grid(grid) => grid.for_each_strip(self.range.clone(), repacked),
-            Layout::Parts(parts) => parts.for_each_strip(self.range.clone(), ahead, repacked),
+            Layout::Grid(grid) => {
+                let mut done = 0;
+                grid.for_each_strip(self.range.clone(), |mut strip| {
+                    if let Some(role) = self.packed {
+                        (strip.at[role as usize], strip.step[role as usize]) = (done, strip.width);
+                    }
+                    each(strip);
+                    done += strip.width * strip.count;
+                });
+            }
+            Layout::Parts(parts) => {
+                parts.for_each_strip((self.range.clone(), self.packed), ahead, each)
+            }
         }
     }
 

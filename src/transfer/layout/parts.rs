@@ -1,6 +1,6 @@
 //! A batch of runs at arbitrary offsets.
 
-use std::{collections::BinaryHeap, ops::Range};
+use std::{collections::BinaryHeap, mem::replace, ops::Range};
 
 use smallvec::SmallVec;
 
@@ -28,8 +28,6 @@ pub(crate) struct Parts {
     entries: SmallVec<[Entry; 4]>,
     spans: [Range<usize>; 2],
     dense: [bool; 2],
-    /// Its trailing zeros are common to every destination offset and length.
-    grain: usize,
 }
 
 impl Parts {
@@ -58,8 +56,9 @@ impl Parts {
             entries = SmallVec::from_vec(pages::reserve(parts.len())?);
         }
         let (capacity, room, mut count) = (entries.capacity(), entries.as_mut_ptr(), 0);
-        let (mut low, mut high, mut gaps) = ([usize::MAX; 2], [0; 2], [0; 2]);
-        let (mut total, mut grain, mut last_ends) = (0usize, 0, [0; 2]);
+        let (mut low, mut high) = ([usize::MAX; 2], [0; 2]);
+        // No part starts where this one ends, since none is empty.
+        let (mut total, mut last_ends) = (0usize, [usize::MAX; 2]);
         for part in parts.take(capacity) {
             let Part { at, len } = part?;
             if len == 0 {
@@ -67,17 +66,14 @@ impl Parts {
             }
             let overflow = || Error::invalid("the batch's total size overflows");
             total = total.checked_add(len).ok_or_else(overflow)?;
-            let apart =
-                if count == 0 { [0; 2] } else { [last_ends[0] ^ at[0], last_ends[1] ^ at[1]] };
+            let continues = last_ends[0] == at[0] && last_ends[1] == at[1];
             last_ends = [at[0] + len, at[1] + len];
             for end in 0..2 {
                 (low[end], high[end]) = (low[end].min(at[end]), high[end].max(last_ends[end]));
-                gaps[end] |= apart[end];
             }
-            grain |= at[0] | len;
             // SAFETY: there are no more parts than the capacity, and `count` entries are written.
             unsafe {
-                if apart[0] | apart[1] == 0 && count > 0 {
+                if continues {
                     (*room.add(count - 1)).end = total;
                 } else {
                     room.add(count).write(Entry { at, end: total });
@@ -88,7 +84,12 @@ impl Parts {
         // SAFETY: as above.
         unsafe { entries.set_len(count) };
         let spans = [0, 1].map(|end| low[end]..high[end]);
-        Ok(Self { entries, spans, dense: gaps.map(|gaps| gaps == 0), grain })
+        let dense = [0, 1].map(|end| {
+            let follows =
+                |pair: &[Entry]| pair[1].at[end] == entries[0].at[end].wrapping_add(pair[0].end);
+            entries.windows(2).all(follows)
+        });
+        Ok(Self { entries, spans, dense })
     }
 
     pub(super) fn len(&self) -> usize {
@@ -111,14 +112,20 @@ impl Parts {
         Part { at, len: end - self.start(index) }
     }
 
+    #[inline]
+    fn destinations(&self) -> impl Iterator<Item = Range<usize>> {
+        let mut packed = 0;
+        let run = move |&Entry { at: [dst, _], end }: &Entry| {
+            dst..dst + (end - replace(&mut packed, end))
+        };
+        self.entries.iter().map(run)
+    }
+
     /// Whether the destinations all rise or all fall, which keeps them apart.
     fn is_in_order(&self) -> bool {
-        let ends_before = |first: usize, second: usize| {
-            let Part { at: [start, _], len } = self.part(first);
-            start + len <= self.entries[second].at[0]
-        };
-        (1..self.len()).all(|index| ends_before(index - 1, index))
-            || (1..self.len()).all(|index| ends_before(index, index - 1))
+        let (mut floor, mut ceiling) = (0, usize::MAX);
+        self.destinations().all(|run| replace(&mut floor, run.end) <= run.start)
+            || self.destinations().all(|run| run.end <= replace(&mut ceiling, run.start))
     }
 
     /// A linear-time proof by a bitmap, which spares most batches a sort.
@@ -127,20 +134,20 @@ impl Parts {
         // Coarse cells can only see overlaps that are not there, which the sort then clears up.
         let span = self.span(Role::Dst);
         let coarsest_needed = (span.len() / count.saturating_mul(256)).next_power_of_two();
-        let cell_bits = self.grain.trailing_zeros().max(coarsest_needed.ilog2());
+        let grain = self.entries.iter().fold(0, |grain, entry| grain | entry.at[0] | entry.end);
+        let cell_bits = grain.trailing_zeros().max(coarsest_needed.ilog2());
         let Ok(mut cells) = pages::zeroed::<u64>((span.len() >> cell_bits) / 64 + 1) else {
             return false;
         };
         // No branch waits for a word to be fetched, so many fetches are in flight at once.
-        let (mut clashes, mut packed) = (0, 0);
+        let mut clashes = 0;
         let mut mark = |word: usize, mask: u64| {
             clashes |= cells[word] & mask;
             cells[word] |= mask;
             clashes == 0
         };
-        for &Entry { at: [dst, _], end } in &self.entries[..] {
-            let (start, len) = (dst - span.start, end - std::mem::replace(&mut packed, end));
-            let (first, last) = (start >> cell_bits, (start + len - 1) >> cell_bits);
+        for run in self.destinations() {
+            let [first, last] = [run.start, run.end - 1].map(|at| (at - span.start) >> cell_bits);
             let (head, tail) = (u64::MAX << (first % 64), u64::MAX >> (63 - last % 64));
             if first / 64 == last / 64 {
                 mark(first / 64, head & tail);
@@ -196,30 +203,32 @@ impl Parts {
     pub(super) fn pack(&mut self, role: Role) {
         let mut start = 0;
         for entry in &mut self.entries {
-            entry.at[role as usize] = std::mem::replace(&mut start, entry.end);
+            entry.at[role as usize] = replace(&mut start, entry.end);
         }
         (self.spans[role as usize], self.dense[role as usize]) = (0..start, true);
     }
 
+    /// Gives `each` the runs within a range of the packed order. The `packed` end is counted from its start.
     #[inline(always)]
     pub(super) fn for_each_strip(
         &self,
-        range: Range<usize>,
+        (range, packed): (Range<usize>, Option<Role>),
         mut ahead: impl FnMut([usize; 2]),
         mut each: impl FnMut(Strip),
     ) {
-        let first = self.index_at(range.start);
-        let (mut start, entries) = (self.start(first), &self.entries[first..]);
-        for (index, &Entry { at, end }) in entries.iter().enumerate() {
-            if let Some(later) = entries.get(index + LOOK_AHEAD) {
-                ahead(later.at);
-            }
-            let skip = range.start.saturating_sub(start);
-            each(Strip::single(at.map(|at| at + skip), end.min(range.end) - start - skip));
-            if end >= range.end {
-                break;
-            }
-            start = end;
+        let (first, last) = (self.index_at(range.start), self.index_at(range.end - 1));
+        let (mut start, mut skip) = (range.start, range.start - self.start(first));
+        let mut later = self.entries.get(first + LOOK_AHEAD..).unwrap_or_default().iter();
+        for &Entry { at, end } in &self.entries[first..=last] {
+            later.next().inspect(|later| ahead(later.at));
+            let (done, end) = (start - range.start, end.min(range.end));
+            let at = match packed {
+                Some(Role::Dst) => [done, at[1] + skip],
+                Some(Role::Src) => [at[0] + skip, done],
+                None => [at[0] + skip, at[1] + skip],
+            };
+            each(Strip::single(at, end - start));
+            (start, skip) = (end, 0);
         }
     }
 }

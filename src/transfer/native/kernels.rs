@@ -9,7 +9,7 @@ use crate::{
     driver::{Command, Helper},
     transfer::{
         Recorder,
-        end::Spot,
+        end::{Spot, moved},
         layout::{Axis, Grid, Layout, Window},
     },
 };
@@ -88,11 +88,14 @@ pub(super) unsafe fn copy_shape(
     ends: [Spot<'_>; 2],
     window: &Window<'_>,
 ) -> Result<bool> {
-    // SAFETY: both cover exactly the caller's window.
+    // SAFETY: each covers exactly the caller's window.
     unsafe {
         match window.layout {
             Layout::Grid(grid) if grid.axes.len() <= 2 => {
                 copy_rect(recorder, device, ends, grid, window).map(|()| true)
+            }
+            _ if window.most_runs() <= device.tuning.listed_runs && !device.tuning.shares_ram => {
+                copy_listed(recorder, ends, window).map(|()| true)
             }
             _ => copy_parts(recorder, device, ends, window),
         }
@@ -127,6 +130,25 @@ unsafe fn copy_rect(
     Ok(())
 }
 
+/// The window has at most [`Helper::MOST_LISTED`] runs.
+unsafe fn copy_listed(
+    recorder: &mut Recorder<'_>,
+    ends: [Spot<'_>; 2],
+    window: &Window<'_>,
+) -> Result<()> {
+    let (mut values, mut count) = ([0u64; 2 + 3 * Helper::MOST_LISTED], 0);
+    window.for_each_run(|at, len| {
+        let [dst, src] = moved(ends, at).map(|end| end.place.offset);
+        values[2 + 3 * count..][..3].copy_from_slice(&[dst, src, len].map(|v| v as u64));
+        count += 1;
+    });
+    let lanes = (window.len() / count / WORD).clamp(Helper::GROUP, MOST_THREADS >> 10);
+    let bits = lanes.next_power_of_two().ilog2();
+    (values[0], values[1]) = (count as u64, bits.into());
+    // SAFETY: the list holds exactly the runs of the caller's window.
+    unsafe { launch(recorder, Helper::CopyListed, ends, &values, count << bits) }
+}
+
 unsafe fn copy_parts(
     recorder: &mut Recorder<'_>,
     device: &Device,
@@ -144,22 +166,21 @@ unsafe fn copy_parts(
         return Ok(false);
     };
     let send = |recorder: &mut Recorder<'_>, table: Spot<'_>, count: usize| {
-        let (dst, src) = (on_device.place, table.place_for(device));
-        let values = [on_device.place.offset, count, bits as usize].map(|v| v as u64);
-        // SAFETY: both tables hold `count` entries, which are runs of the caller's window.
-        unsafe {
-            recorder.push(Command::Copy { dst, src, len: count * size_of::<Entry>() })?;
-            launch(
-                recorder,
-                Helper::CopyParts,
-                [ends[0], ends[1], on_device],
-                &values,
-                count << bits,
-            )
+        let len = count * size_of::<Entry>();
+        // A kernel fetches a short table across the link sooner than a command could bring it.
+        let in_place = len <= device.tuning.brief / 4 && table.is_reached_by_kernels_of(device);
+        if !in_place {
+            let upload = Command::Copy { dst: on_device.place, src: table.place_for(device), len };
+            // SAFETY: both tables hold `count` entries.
+            unsafe { recorder.push(upload) }?;
         }
+        let table = if in_place { table } else { on_device };
+        let values = [table.place.offset, count, bits as usize].map(|v| v as u64);
+        let memory = [ends[0], ends[1], table];
+        // SAFETY: the entries are runs of the caller's window.
+        unsafe { launch(recorder, Helper::CopyParts, memory, &values, count << bits) }
     };
 
-    let offsets = ends.map(|end| end.place.offset);
     // Each table takes the runs of as many bytes as are sure to fit in it.
     let mut done = 0;
     while done < window.len() {
@@ -167,21 +188,26 @@ unsafe fn copy_parts(
         while most_entries(&part.0) > capacity {
             part = window.part(done..done + part.0.len().div_ceil(2));
         }
-        let ((part, moved), table) =
+        let ((part, by), table) =
             (part, recorder.host_scratch(device, capacity * size_of::<Entry>())?);
         let (first, mut count) = (table.place.pointer::<Entry>(), 0);
-        part.for_each_run(|at, len| {
-            let (mut at, mut left) = (
-                [0, 1].map(|end| offsets[end].wrapping_add(moved[end]).wrapping_add(at[end])),
-                len,
-            );
-            while left > 0 {
-                let step = left.min(longest);
-                // SAFETY: the table is aligned scratch memory, with room for `most_entries`.
-                unsafe { first.add(count).write([at[0], at[1], step].map(|v| v as u64)) };
-                (at, left, count) = (at.map(|at| at + step), left - step, count + 1);
-            }
-        });
+        let [dst, src] = moved(ends, by).map(|end| end.place.offset);
+        part.for_each_run(
+            #[inline(always)]
+            |at, mut left| {
+                let mut at = [dst.wrapping_add(at[0]), src.wrapping_add(at[1])];
+                loop {
+                    let step = left.min(longest);
+                    // SAFETY: the table is aligned scratch memory, with room for `most_entries`.
+                    unsafe { first.add(count).write([at[0], at[1], step].map(|v| v as u64)) };
+                    count += 1;
+                    if step == left {
+                        break;
+                    }
+                    (at, left) = (at.map(|at| at + step), left - step);
+                }
+            },
+        );
         send(recorder, table, count)?;
         done += part.len();
     }

@@ -158,9 +158,10 @@ unsafe fn copy_shape(
             return recorder.conclude(rows);
         }
         let on_card = ends.iter().all(|end| !end.is_resident()) && !tuning.shares_ram;
-        // A rect's kernel needs no table, so it is one command in place of several.
-        let few_runs =
-            if on_card && matches!(layout, Layout::Grid(_)) { 1 } else { tuning.few_runs };
+        // A few runs need no table, so a kernel is one command in place of several.
+        let one_launch = on_card
+            || (!tuning.shares_ram && window.len() <= tuning.brief && kernels_reach(device, &ends));
+        let few_runs = if one_launch { 1 } else { tuning.few_runs };
         if layout.runs() > few_runs && (on_card || layout.mean_run() < tuning.long_run) {
             // Short of this, one more command costs more than a kernel loses across the link.
             // Its stores of whole lines lose nothing, since nothing waits for them.

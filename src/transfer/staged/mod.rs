@@ -114,6 +114,13 @@ pub(super) unsafe fn copy(ends: [Spot<'_>; 2], window: &Window<'_>) -> Result<()
     };
     let (on_host, on_device) = (ends[host as usize], ends[host.other() as usize]);
     let device = on_device.device;
+    if window.layout.cost() < device.tuning.stage_from
+        && let Ok(scratch) = device.pinned_scratch(window.len())
+    {
+        let via = Spot::in_slot(device, device.pinned_slot, scratch.place());
+        // SAFETY: the caller's condition, and the scratch memory is large enough and outlives the call.
+        return unsafe { in_one_chunk((on_host, host), on_device, window, via) };
+    }
     let ring = Ring::pinned(device);
     if ring.is_none() && (window.flat().is_some() || window.layout.runs() <= device.tuning.few_runs)
     {
@@ -146,6 +153,30 @@ pub(super) unsafe fn copy(ends: [Spot<'_>; 2], window: &Window<'_>) -> Result<()
     unsafe { through_ring((on_device, host.other()), window, ring, true, &piece) }?;
     if on_trial {
         device.upload_trials.note(stores, len, start.elapsed());
+    }
+    Ok(())
+}
+
+/// A copy that is too short to gain by overlapping its stages. `via` has room for it, packed.
+#[inline]
+unsafe fn in_one_chunk(
+    (on_host, host): (Spot<'_>, Role),
+    on_device: Spot<'_>,
+    window: &Window<'_>,
+    via: Spot<'_>,
+) -> Result<()> {
+    let (device, addresses) = (on_device.device, [on_host, via].map(|end| end.place.address()));
+    // SAFETY: each half covers the caller's window, and the first ends before the second starts.
+    unsafe {
+        let by_core = || {
+            let ends = host.pair(addresses[0], addresses[1]);
+            direct::copy_piece(ends, &window.packing(host.other()), Stores::Cached);
+        };
+        (host == Role::Src).then(by_core);
+        Recorder::run(&device.link, |recorder| {
+            native::copy(recorder, device, host.pair(via, on_device), &window.packing(host))
+        })?;
+        (host == Role::Dst).then(by_core);
     }
     Ok(())
 }

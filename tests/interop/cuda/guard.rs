@@ -9,12 +9,13 @@ use memdom::{Buffer, Domain, testing::Stall};
 use super::{Body, COUNT, Card};
 use crate::support::Outcome;
 
-pub const CASES: [(&str, Body); 7] = [
+pub const CASES: [(&str, Body); 8] = [
     ("orders_both_ways", orders_both_ways),
     ("follows_the_host", follows_the_host),
     ("no_stale_bytes", no_stale_bytes),
     ("dropped_in_flight", dropped_in_flight),
     ("forgotten_guard", forgotten_guard),
+    ("one_of_two_forgotten", one_of_two_forgotten),
     ("another_stream", another_stream),
     ("many_guards", many_guards),
 ];
@@ -93,6 +94,17 @@ fn forgotten_guard(card: &Card) -> Outcome {
         }
         assert_eq!(out.map(..)?[..], [2; COUNT], "{ending}");
     }
+    Ok(())
+}
+
+fn one_of_two_forgotten(card: &Card) -> Outcome {
+    let (mut input, mut out, stream) = (filled(card, 1)?, filled(card, 0)?, &card.stream);
+    let (dropped, forgotten) = (input.on_stream(stream)?, input.on_stream(stream)?);
+    drop(dropped);
+    card.slow_add(stream, &mut out.on_stream_mut(stream)?, &forgotten)?;
+    std::mem::forget(forgotten);
+    input.fill(.., &[50])?;
+    assert_eq!(out.to_vec()?, [2; COUNT]);
     Ok(())
 }
 
