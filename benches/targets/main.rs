@@ -12,6 +12,8 @@ mod on_device;
 mod plain;
 mod pools;
 mod queues;
+#[cfg(feature = "mpi")]
+mod ranks;
 mod shapes;
 #[cfg(unix)]
 mod sweep;
@@ -45,13 +47,15 @@ const SUITES: &[(&str, Suite, bool)] = &[
     ("mirror", shapes::mirror, true),
     #[cfg(unix)]
     ("sweep", sweep::run, false),
+    #[cfg(feature = "mpi")]
+    ("mpi", ranks::round_trips, false),
     ("tunings", link::tunings, false),
 ];
 
 /// Times memdom beside plain driver calls.
 #[derive(Parser, Clone)]
 pub struct Options {
-    /// The suites to run; all but `sweep` and `tunings` if none is named.
+    /// The suites to run; all but `sweep`, `mpi` and `tunings` if none is named.
     #[arg(value_parser = clap::builder::PossibleValuesParser::new(SUITES.iter().map(|suite| suite.0)))]
     suites: Vec<String>,
     /// Only these domains, as in `cuda,opencl:1`.
@@ -72,7 +76,7 @@ pub struct Options {
     /// The creates in the random trace.
     #[arg(long, default_value_t = 1_000_000)]
     trace: usize,
-    /// The sweep's sizes in bytes, if not its own.
+    /// The sizes in bytes for `sweep` and `mpi`, if not their own.
     #[arg(long, value_delimiter = ',')]
     sizes: Vec<usize>,
     /// The sweep's operations, if not all.
@@ -81,6 +85,9 @@ pub struct Options {
     /// How many threads call at once in the sweep.
     #[arg(long, default_value_t = 1)]
     callers: usize,
+    /// The sweep times a third baseline in memdom's place, to show how many misses are chance.
+    #[arg(long)]
+    control: bool,
     /// Appends each row to this file, as a line of JSON.
     #[arg(long)]
     json: Option<PathBuf>,

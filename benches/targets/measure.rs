@@ -121,6 +121,7 @@ impl Bench {
                     "drainers" => &mut tuning.drainers,
                     "long_run" => &mut tuning.long_run,
                     "few_runs" => &mut tuning.few_runs,
+                    "listed_runs" => &mut tuning.listed_runs,
                     "brief" => &mut tuning.brief,
                     "detach_up_to" => &mut tuning.detach_up_to,
                     other => panic!("{other} is not a threshold"),

@@ -1,6 +1,9 @@
 //! CUDA through cudarc's `sys` layer.
 
-use std::{ptr, sync::Arc};
+use std::{
+    ptr,
+    sync::{Arc, LazyLock},
+};
 
 use cudarc::driver::{
     CudaContext, CudaStream,
@@ -12,6 +15,16 @@ use cudarc::driver::{
 use memdom::{Domain, Kind};
 
 use super::Plain;
+
+type Hint<A, B> = LazyLock<unsafe extern "C" fn(u64, usize, A, B) -> sys::CUresult>;
+
+// CUDA 13's headers lack the first forms of these, which every driver has.
+static PREFETCH: Hint<sys::CUdevice, sys::CUstream> =
+    // SAFETY: the type is the one in `cuda.h`.
+    LazyLock::new(|| *unsafe { sys::culib().get(b"cuMemPrefetchAsync") }.unwrap());
+static ADVISE: Hint<sys::CUmem_advise, sys::CUdevice> =
+    // SAFETY: as above.
+    LazyLock::new(|| *unsafe { sys::culib().get(b"cuMemAdvise") }.unwrap());
 
 /// The device's primary context, made current on this thread.
 pub fn context(domain: &Domain) -> Arc<CudaContext> {
@@ -160,10 +173,50 @@ impl Plain for Memory {
         unsafe { self.start_rect(if up { [own, host] } else { [host, own] }, extent) }
     }
 
-    unsafe fn start_copy_rows(&self, source: &dyn Plain, pitches: [usize; 2], extent: [usize; 2]) {
+    unsafe fn start_copy_rows(
+        &self,
+        to: usize,
+        source: &dyn Plain,
+        pitches: [usize; 2],
+        extent: [usize; 2],
+    ) {
         let from = (UNIFIED, source.object() as u64, pitches[1]);
         // SAFETY: the caller's condition.
-        unsafe { self.start_rect([(UNIFIED, self.pointer, pitches[0]), from], extent) }
+        unsafe { self.start_rect([(UNIFIED, self.at(to), pitches[0]), from], extent) }
+    }
+
+    unsafe fn start_migrate(&self, offset: usize, len: usize) {
+        let (device, stream) = (self.stream.context().cu_device(), self.stream.cu_stream());
+        // SAFETY: the caller's condition.
+        unsafe { PREFETCH(self.at(offset), len, device, stream) }.result().unwrap();
+    }
+
+    fn advise(&self, offset: usize, len: usize) {
+        let advice = sys::CUmem_advise::CU_MEM_ADVISE_SET_PREFERRED_LOCATION;
+        // SAFETY: advice changes no byte, and the driver checks the range.
+        unsafe { ADVISE(self.at(offset), len, advice, self.stream.context().cu_device()) }
+            .result()
+            .unwrap();
+    }
+
+    fn finish_all(&self) {
+        // SAFETY: the context is current.
+        unsafe { sys::cuCtxSynchronize() }.result().unwrap();
+    }
+
+    fn pins_in_place(&self) -> bool {
+        self.kind == Kind::CudaPinned
+    }
+
+    fn import(&self, mut bytes: Vec<u8>) {
+        if !self.pins_in_place() {
+            return self.sibling(bytes.len()).write(0, &bytes);
+        }
+        // SAFETY: the bytes outlive their pin.
+        unsafe {
+            sys::cuMemHostRegister_v2(bytes.as_mut_ptr().cast(), bytes.len(), 0).result().unwrap();
+            sys::cuMemHostUnregister(bytes.as_mut_ptr().cast()).result().unwrap();
+        }
     }
 
     fn bind(&self) {

@@ -49,15 +49,39 @@ pub trait Plain {
         unsafe { row_by_row(self, up, host, pitch, extent) }
     }
 
-    /// Rows that start each allocation, and lie `pitches` apart here and in `source`.
-    unsafe fn start_copy_rows(&self, source: &dyn Plain, pitches: [usize; 2], extent: [usize; 2]) {
+    /// Rows from the start of `source` to `to`, which lie `pitches` apart here and there.
+    unsafe fn start_copy_rows(
+        &self,
+        to: usize,
+        source: &dyn Plain,
+        pitches: [usize; 2],
+        extent: [usize; 2],
+    ) {
         // SAFETY: the caller's condition.
-        unsafe { copy_row_by_row(self, source, pitches, extent) }
+        unsafe { copy_row_by_row(self, to, source, pitches, extent) }
     }
 
     unsafe fn start_fill_rows(&self, pitch: usize, [width, rows]: [usize; 2], byte: u8) {
         // SAFETY: the caller's condition.
         (0..rows).for_each(|row| unsafe { self.start_fill(row * pitch, width, &[byte]) });
+    }
+
+    /// To the device, where the driver has a call for that.
+    unsafe fn start_migrate(&self, _offset: usize, _len: usize) {}
+
+    /// Tells the driver that the range is best kept on the device, where it has a call for that.
+    fn advise(&self, _offset: usize, _len: usize) {}
+
+    /// Waits for all that the device is doing, where other libraries could have work on it.
+    fn finish_all(&self) {}
+
+    fn pins_in_place(&self) -> bool {
+        false
+    }
+
+    /// Brings `bytes` into memory of this kind, and lets that go.
+    fn import(&self, bytes: Vec<u8>) {
+        self.sibling(bytes.len()).write(0, &bytes);
     }
 
     /// The driver's own map and unmap. Returns `false` if it has none.
@@ -129,12 +153,14 @@ unsafe fn row_by_row(
 
 unsafe fn copy_row_by_row(
     plain: &(impl Plain + ?Sized),
+    start: usize,
     source: &dyn Plain,
     [to, from]: [usize; 2],
     [width, rows]: [usize; 2],
 ) {
     // SAFETY: each row is within the caller's ranges.
-    (0..rows).for_each(|row| unsafe { plain.start_copy(row * to, (source, row * from), width) });
+    (0..rows)
+        .for_each(|row| unsafe { plain.start_copy(start + row * to, (source, row * from), width) });
 }
 
 enum Owner {
@@ -147,6 +173,12 @@ struct ByHost {
     address: *mut u8,
     len: usize,
     owner: Owner,
+}
+
+impl ByHost {
+    fn driver(&self) -> Option<&dyn Plain> {
+        if let Owner::Driver(plain) = &self.owner { Some(&**plain) } else { None }
+    }
 }
 
 /// All of the capacity is used.
@@ -209,8 +241,18 @@ impl Plain for ByHost {
     }
 
     fn bind(&self) {
-        if let Owner::Driver(plain) = &self.owner {
-            plain.bind();
+        self.driver().inspect(|plain| plain.bind());
+    }
+
+    fn finish_all(&self) {
+        self.driver().inspect(|plain| plain.finish_all());
+    }
+
+    fn import(&self, bytes: Vec<u8>) {
+        match self.driver() {
+            Some(plain) if plain.pins_in_place() => plain.import(bytes),
+            Some(_) => self.sibling(bytes.len()).write(0, &bytes),
+            None => drop(std::hint::black_box(bytes)),
         }
     }
 

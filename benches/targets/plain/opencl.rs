@@ -2,14 +2,19 @@
 
 use std::{
     ffi::{CStr, c_void},
+    ops::Range,
     ptr::{null, null_mut},
     rc::Rc,
+    sync::Mutex,
 };
 
 use cl3::ext::*;
 use memdom::{Domain, Kind};
 
 use super::Plain;
+
+/// NVIDIA's driver refuses an allocation now and then while other threads allocate or free.
+static SVM_CALLS: Mutex<()> = Mutex::new(());
 
 pub fn loader() -> &'static cl3::OpenClRuntime {
     cl3::load_library().as_ref().unwrap()
@@ -87,8 +92,8 @@ impl Memory {
     fn allocate(stream: Rc<Stream>, kind: Kind, len: usize) -> Self {
         let (cl, context, device, ignored) = (loader(), stream.context, stream.device, null_mut());
         let buffer = |flags| cl.clCreateBuffer(context, flags, len, null_mut(), ignored);
-        // NVIDIA's driver refuses now and then while other threads allocate.
         let svm = |grain| {
+            let _alone = SVM_CALLS.lock();
             (0..100)
                 .filter_map(|_| cl.clSVMAlloc(context, CL_MEM_READ_WRITE | grain, len, 0))
                 .find(|made| !made.is_null())
@@ -149,6 +154,21 @@ impl Memory {
         self.object.wrapping_byte_add(offset)
     }
 
+    /// With a pattern of 128 bytes, and writes for the ends. The pattern divides the range's start.
+    unsafe fn fill_by_lines(&self, Range { start, end }: Range<usize>, pattern: &[u8]) {
+        let line = pattern.repeat(128 / pattern.len());
+        let first = start.next_multiple_of(128).min(end);
+        let last = (end / 128 * 128).max(first);
+        // SAFETY: the parts cover the caller's range, and the writes end before `line` goes.
+        unsafe {
+            (first < last).then(|| self.start_fill(first, last - first, &line));
+            for (at, len) in [(start, first - start), (last, end - last)] {
+                (len > 0).then(|| self.start_write(at, line.as_ptr(), len));
+            }
+        }
+        self.finish();
+    }
+
     unsafe fn copy_pointers(&self, to: *mut c_void, from: *const c_void, len: usize) {
         match self.is_svm() {
             true => succeed(loader().clEnqueueSVMMemcpy(
@@ -187,7 +207,10 @@ impl Drop for Memory {
         }
         match self.kind {
             Kind::OpenCl | Kind::OpenClPinned => _ = cl.clReleaseMemObject(self.object),
-            _ if self.is_svm() => _ = cl.clSVMFree(self.stream.context, self.object),
+            _ if self.is_svm() => {
+                let _alone = SVM_CALLS.lock();
+                cl.clSVMFree(self.stream.context, self.object);
+            }
             // SAFETY: the pointer is this context's, and its work is finished.
             _ => _ = unsafe { self.stream.free.unwrap()(self.stream.context, self.object) },
         }
@@ -250,9 +273,14 @@ impl Plain for Memory {
     }
 
     unsafe fn start_fill(&self, offset: usize, len: usize, pattern: &[u8]) {
-        // NVIDIA's driver leaves part of an SVM fill of several GiB undone.
+        // NVIDIA's driver counts a buffer's patterns in 31 bits, and leaves part of an SVM fill of
+        // several GiB undone.
         const MOST: usize = 1 << 30;
-        if len > MOST {
+        if self.kind == Kind::OpenCl && (offset + len) / pattern.len() >= 2 * MOST {
+            // SAFETY: the caller's condition.
+            return unsafe { self.fill_by_lines(offset..offset + len, pattern) };
+        }
+        if len > MOST && self.kind != Kind::OpenCl {
             // SAFETY: the caller's condition, and the pattern divides the step.
             return (0..len).step_by(MOST).for_each(|at| unsafe {
                 self.start_fill(offset + at, MOST.min(len - at), pattern)
@@ -333,10 +361,16 @@ impl Plain for Memory {
         }
     }
 
-    unsafe fn start_copy_rows(&self, source: &dyn Plain, pitches: [usize; 2], extent: [usize; 2]) {
+    unsafe fn start_copy_rows(
+        &self,
+        to: usize,
+        source: &dyn Plain,
+        pitches: [usize; 2],
+        extent: [usize; 2],
+    ) {
         if self.kind != Kind::OpenCl {
             // SAFETY: the caller's condition.
-            return unsafe { super::copy_row_by_row(self, source, pitches, extent) };
+            return unsafe { super::copy_row_by_row(self, to, source, pitches, extent) };
         }
         let (origin, region) = ([0; 3], [extent[0], extent[1], 1]);
         succeed(loader().clEnqueueCopyBufferRect(
@@ -344,7 +378,7 @@ impl Plain for Memory {
             source.object() as _,
             self.object,
             origin.as_ptr(),
-            origin.as_ptr(),
+            [to, 0, 0].as_ptr(),
             region.as_ptr(),
             pitches[1],
             0,
@@ -354,6 +388,16 @@ impl Plain for Memory {
             null(),
             null_mut(),
         ));
+    }
+
+    unsafe fn start_migrate(&self, offset: usize, len: usize) {
+        let (cl, queue, at) = (loader(), self.stream.queue, self.at(offset).cast_const());
+        succeed(match self.kind {
+            Kind::OpenCl => {
+                cl.clEnqueueMigrateMemObjects(queue, 1, &self.object, 0, 0, null(), null_mut())
+            }
+            _ => cl.clEnqueueSVMMigrateMem(queue, 1, &at, &len, 0, 0, null(), null_mut()),
+        });
     }
 
     fn object(&self) -> usize {

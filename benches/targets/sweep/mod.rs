@@ -11,7 +11,10 @@ use memdom::{Domain, Kind, Strided};
 use operations::Operation;
 use race::{Callers, Timing};
 
-use crate::measure::{Bench, MIB, Target, show};
+use crate::{
+    Options,
+    measure::{Bench, MIB, Target, show},
+};
 
 /// Primes, many of them just either side of a threshold, and a few round sizes.
 const SIZES: [usize; 19] = [
@@ -100,12 +103,12 @@ struct Row {
 /// middle of the three stands.
 fn settle(
     (domain, data): (&Domain, &[u8]),
-    (callers, seconds): (usize, f64),
+    options: &Options,
     operations: &[&Operation],
     each: &mut dyn FnMut(&Operation, Timing),
 ) {
     let race = |operations: &[&Operation], each: &mut dyn FnMut(usize, Timing)| {
-        Callers::new(callers, seconds).race(domain, data, operations, each);
+        Callers::new(options).race(domain, data, operations, each);
         [domain, &domain.pinned()].into_iter().for_each(Domain::trim);
     };
     let (mut missed, mut tries) = (Vec::new(), Vec::new());
@@ -134,15 +137,12 @@ pub fn run(bench: &mut Bench) {
     };
     let all: Vec<_> = operations::all().into_iter().filter(wanted).collect();
     let random = bench.random(sizes.iter().copied().max().unwrap());
-    let seconds = options.millis as f64 / 50e3;
 
     let (mut rows, mut left_out) = (Vec::new(), 0);
     for domain in bench.domains(Kind::ALL) {
         // Managed memory is kept small, since too much of it can hang a card.
         let largest = match domain.kind() {
             Kind::CudaManaged => 16 * MIB / options.callers.div_ceil(2),
-            // NVIDIA's own fill goes wrong past 2 GiB of a buffer, so there is no baseline.
-            Kind::OpenCl if domain.report().capabilities.gpu => (1 << 30) - 64,
             _ => domain.report().largest_allocation / 2 - 64,
         };
         for &len in sizes {
@@ -153,19 +153,14 @@ pub fn run(bench: &mut Bench) {
             if operations.is_empty() {
                 continue;
             }
-            settle(
-                (&domain, &random[..len]),
-                (options.callers, seconds),
-                &operations,
-                &mut |operation, timing| {
-                    rows.push(Row { what: format!("{domain} {} {len}", operation.name), timing });
-                    bench.record(serde_json::json!({
-                        "domain": domain.to_string(), "operation": operation.name, "bytes": len,
-                        "callers": options.callers, "cold": timing.cold, "seconds": timing.ours,
-                        "plain": timing.plain,
-                    }));
-                },
-            );
+            settle((&domain, &random[..len]), &options, &operations, &mut |operation, timing| {
+                rows.push(Row { what: format!("{domain} {} {len}", operation.name), timing });
+                bench.record(serde_json::json!({
+                    "domain": domain.to_string(), "operation": operation.name, "bytes": len,
+                    "callers": options.callers, "cold": timing.cold, "seconds": timing.ours,
+                    "plain": timing.plain,
+                }));
+            });
         }
     }
     report(bench, rows, left_out);

@@ -7,7 +7,7 @@ use std::{
 
 #[cfg(feature = "cuda")]
 use memdom::cuda::{FastRead, FastWrite, cudarc::driver::DevicePtr};
-use memdom::{Cursor, Domain, Kind, Strided};
+use memdom::{Advice, Cursor, Domain, Kind, Side, Strided};
 
 use super::{
     ROW,
@@ -107,8 +107,18 @@ pub fn all() -> Vec<Operation> {
     // It comes last, since the two sides then differ.
     let shift = Operation { repeats: false, ..shift };
     let parts = batch::<1>("parts").into_iter().map(|operation| operation.rows(&[])).collect();
-    [ranges(), handles(), rects(), batch::<0>("thirds"), parts, files(), faces(), vec![shift]]
-        .concat()
+    [
+        ranges(),
+        handles(),
+        rects(),
+        batch::<0>("thirds"),
+        parts,
+        files(),
+        faces(),
+        hints(),
+        vec![shift],
+    ]
+    .concat()
 }
 
 #[rustfmt::skip]
@@ -178,6 +188,8 @@ fn rects() -> Vec<Operation> {
             .rows(&COPIES[..2]).and_queued(|o, _| { let (at, _, extent) = rect(o); wait(o.queue.fill_rect(&mut o.main, at, extent, &[7])) }),
         op("rect-copy", |o, _| { let (at, packed, extent) = rect(o); o.main.copy_rect_from(at, (&o.other, packed), extent).unwrap() }, |t, out| t.copy_rows(out))
             .rows(COPIES).and_queued(|o, _| { let (at, packed, extent) = rect(o); wait(o.queue.copy_rect(&mut o.main, at, (&o.other, packed), extent)) }),
+        op("rect-within", |o, _| { let (at, _, extent) = rect(o); o.main.copy_rect_within(at, Strided { offset: extent[0], ..at }, extent).unwrap() }, |t, out| t.copy_rows_within(out))
+            .rows(COPIES).and_queued(|o, _| { let (at, _, extent) = rect(o); wait(o.queue.copy_rect_within(&mut o.main, at, Strided { offset: extent[0], ..at }, extent)) }),
     ];
     let single = [
         op("rect-read", |o, out| { let (at, packed, extent) = rect(o); o.main.read_rect(at, (out, packed), extent).unwrap() }, |t, out| t.rows(false, out.as_mut_ptr())).rows(COPIES),
@@ -214,6 +226,17 @@ fn files() -> Vec<Operation> {
     twins.into_iter().flatten().map(|operation| Operation { uses_files: true, ..operation.on_host() }).collect()
 }
 
+/// Where the driver has a call for them.
+#[rustfmt::skip]
+fn hints() -> Vec<Operation> {
+    vec![
+        op("migrate", |o, _| wait(o.queue.migrate(&mut o.main, o.case.range(), Side::Device)), |t, out| t.migrate(out))
+            .only(|kind| matches!(kind, Kind::OpenCl | Kind::SvmCoarse | Kind::CudaManaged)).queued(),
+        op("advise", |o, _| wait(o.queue.advise(&mut o.main, o.case.range(), Advice::Prefer(Side::Device))), |t, _| t.main.advise(t.case.at, t.case.len))
+            .only(|kind| kind == Kind::CudaManaged).queued(),
+    ]
+}
+
 /// The other ways in: maps, typed buffers, mirrors, the cursor and other libraries' types.
 #[rustfmt::skip]
 fn faces() -> Vec<Operation> {
@@ -228,6 +251,9 @@ fn faces() -> Vec<Operation> {
         op("mirror-get", |o, _| { o.mirror().device_mut().unwrap(); o.mirror().get().unwrap() }, |t, _| t.mirror(false)).after(|o| _ = o.mirror()),
         op("cursor-write", |o, _| Cursor::new(&mut o.other).write_all(o.case.data).unwrap(), write),
         op("cursor-read", |o, out| Cursor::new(&o.other).read_exact(out).unwrap(), read),
+        op("import", |o, _| drop(o.case.domain.import(o.case.data.to_vec()).unwrap()), |t, _| t.main.import(t.case.data.to_vec())),
+        #[cfg(feature = "dlpack")]
+        op("dlpack", |o, _| o.lend_new(), |t, out| t.lend_new(out)).only(|kind| matches!(kind, Kind::Host | Kind::Cuda | Kind::CudaPinned | Kind::CudaManaged)),
         #[cfg(feature = "ndarray")]
         op("array-write", |o, _| o.other.write_array(0, &ndarray::aview1(o.case.data)).unwrap(), write),
         #[cfg(feature = "ndarray")]

@@ -49,6 +49,29 @@ impl<'a> Ours<'a> {
             .map(|handle| samples(handle.len(), |at, out| handle.read(at, out).unwrap()))
     }
 
+    /// Frees what only one operation needed.
+    pub fn release(&mut self) {
+        (self.on_host, self.typed, self.mirror, self.owned) = Default::default();
+        #[cfg(feature = "cuda")]
+        drop(self.slice.take());
+    }
+
+    /// Exports a new tensor, and imports it as another library would.
+    #[cfg(feature = "dlpack")]
+    pub fn lend_new(&mut self) {
+        use memdom::dlpack::{
+            Tensor,
+            dlpark::ffi::{DLDataType, DLManagedTensorVersioned},
+        };
+        let handle = self.case.domain.create_from(self.case.data).unwrap();
+        let tensor = Tensor::new(handle, DLDataType::U8, &[self.case.len]);
+        // SAFETY: the export is whole, and nobody else has its memory.
+        drop(
+            unsafe { Tensor::import(tensor.export::<DLManagedTensorVersioned>().unwrap()) }
+                .unwrap(),
+        );
+    }
+
     pub fn on_host(&mut self) {
         self.on_host.get_or_insert_with(|| Domain::host().create_from(self.case.data).unwrap());
     }

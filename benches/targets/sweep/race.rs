@@ -8,7 +8,10 @@ use std::{
 use memdom::Domain;
 
 use super::{Case, operations::Operation, ours::Ours, theirs::Theirs};
-use crate::measure::{MIB, median, time};
+use crate::{
+    Options,
+    measure::{MIB, median, time},
+};
 
 /// From here on, nothing stays in a cache, and the baseline's allocations are not made twice.
 const LARGE: usize = 64 * MIB;
@@ -39,13 +42,22 @@ pub struct Callers {
     count: usize,
     /// About how long to time one contender for.
     seconds: f64,
+    /// Whether a third baseline runs in our place.
+    control: bool,
     together: Barrier,
     figures: Mutex<Vec<f64>>,
 }
 
 impl Callers {
-    pub fn new(count: usize, seconds: f64) -> Self {
-        Self { count, seconds, together: Barrier::new(count), figures: Mutex::default() }
+    pub fn new(options: &Options) -> Self {
+        let (count, seconds) = (options.callers, options.millis as f64 / 50e3);
+        Self {
+            count,
+            seconds,
+            control: options.control,
+            together: Barrier::new(count),
+            figures: Mutex::default(),
+        }
     }
 
     /// Gives each timing to `each` as it is made, with its operation's position.
@@ -102,6 +114,7 @@ impl Callers {
         let mut ours = Ours::new(&case);
         let baselines = if len < LARGE { 2 } else { 1 };
         let mut theirs: Vec<_> = (0..baselines).map(|_| Theirs::new(&case)).collect();
+        let mut control = self.control.then(|| Theirs::new(&case));
         let untouched = |samples: [Vec<u8>; 3]| samples[0].ends_with(&[1; 8]);
         assert!(untouched(ours.samples()), "our first fill fell short");
         assert!(untouched(theirs[0].samples()), "the baseline's first fill fell short");
@@ -111,7 +124,10 @@ impl Callers {
                 theirs[0].run(operation, &mut out);
             }
             let mut call = |contender: usize, out: &mut [u8]| match contender.checked_sub(1) {
-                None => (operation.ours)(&mut ours, out),
+                None => match &mut control {
+                    Some(control) => control.run(operation, out),
+                    None => (operation.ours)(&mut ours, out),
+                },
                 Some(which) => theirs[which % baselines].run(operation, out),
             };
             let mut first = |contender| {
@@ -126,9 +142,14 @@ impl Callers {
             let ((cold, ours_read), (plain, theirs_read)) = (first(0), first(1));
             assert!(ours_read == theirs_read, "{} read other bytes", operation.name);
             let timing = self.warm(len, plain, &mut |contender| call(contender, &mut out));
-            let agrees = !operation.repeats || ours.samples() == theirs[0].samples();
+            let written = control.as_ref().map_or_else(|| ours.samples(), Theirs::samples);
+            let agrees = !operation.repeats || written == theirs[0].samples();
             assert!(agrees, "{} wrote other bytes", operation.name);
             each(position, Timing { cold, ..timing });
+            if len >= LARGE {
+                ours.release();
+                theirs[0].release();
+            }
         }
     }
 

@@ -195,7 +195,36 @@ impl<'a> Theirs<'a> {
         let (at, [width, rows, _]) = self.case.rect();
         let (source, pitches) = (&*self.other, [at.row_pitch, width]);
         // SAFETY: both ends hold the rect.
-        unsafe { self.submit(|main| main.start_copy_rows(source, pitches, [width, rows])) }
+        unsafe { self.submit(|main| main.start_copy_rows(0, source, pitches, [width, rows])) }
+    }
+
+    /// Into the gaps between the rows.
+    pub fn copy_rows_within(&mut self, _: &mut [u8]) {
+        let (at, [width, rows, _]) = self.case.rect();
+        // SAFETY: the main allocation holds both rects, which are apart.
+        unsafe {
+            self.submit(|main| main.start_copy_rows(width, main, [at.row_pitch; 2], [width, rows]))
+        }
+    }
+
+    pub fn migrate(&mut self, _: &mut [u8]) {
+        // SAFETY: the main allocation holds `len` bytes from `at`.
+        unsafe { self.submit(|main| main.start_migrate(self.case.at, self.case.len)) }
+    }
+
+    /// New memory that another library has used, so that it must outlast the device's work.
+    #[cfg(feature = "dlpack")]
+    pub fn lend_new(&mut self, _: &mut [u8]) {
+        let lent = black_box(Box::new((self.main.sibling(self.case.len), vec![self.case.len, 1])));
+        lent.0.write(0, self.case.data);
+        lent.0.finish_all();
+    }
+
+    /// Frees what only one operation needed.
+    pub fn release(&mut self) {
+        (self.own, self.mirrored) = (None, None);
+        #[cfg(feature = "cuda")]
+        drop(self.slice.take());
     }
 
     pub fn fill_rows(&mut self, _: &mut [u8]) {
