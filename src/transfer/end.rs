@@ -89,6 +89,22 @@ impl End {
         }
     }
 
+    /// Calls `work` with the address of `len` bytes that are resident or map freely.
+    #[cfg(feature = "mpi")]
+    pub(crate) unsafe fn with_address(
+        &self,
+        len: usize,
+        mode: crate::driver::MapMode,
+        work: impl FnOnce(*mut u8) -> crate::Result<()>,
+    ) -> crate::Result<()> {
+        // SAFETY: the caller's condition.
+        unsafe {
+            super::direct::with_mapped([self.spot()], [(0..len, mode)], |[at]| {
+                work(at.place.pointer())
+            })
+        }
+    }
+
     /// What must outlive submitted work. The gate sees to a handle's memory.
     #[inline]
     pub(super) fn owner(&self) -> Option<Held> {

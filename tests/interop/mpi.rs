@@ -28,7 +28,7 @@ const LONG: usize = 9 * MIB + 3;
 type Body = fn(&World) -> Outcome;
 
 /// With the number of ranks.
-const CASES: [(&str, &str, Body); 6] = [
+const CASES: [(&str, &str, Body); 7] = [
     ("halo", "2", |world| {
         halo::run(world, &if world.rank() == 0 { device() } else { Domain::host() })
     }),
@@ -37,6 +37,7 @@ const CASES: [(&str, &str, Body); 6] = [
     ("past_2_gib", "2", past_2_gib),
     ("refusals", "2", refusals),
     ("failures", "2", failures),
+    ("failures_in_place", "2", failures_in_place),
 ];
 
 pub fn trials() -> Vec<Trial> {
@@ -76,7 +77,8 @@ pub fn run_as_rank() -> Option<ExitCode> {
 
 /// Memory that passes through pinned chunks, if there is any.
 fn device() -> Domain {
-    Domain::open("cuda,opencl").unwrap_or_else(|_| Domain::host())
+    let as_card = |domain| Sandbox::new(&domain).tune(|tuning| tuning.shares_ram = false).open();
+    Domain::open("cuda,opencl").map_or_else(|_| Domain::host(), as_card)
 }
 
 fn every_domain(world: &World) -> Outcome {
@@ -178,6 +180,28 @@ fn doomed() -> Result<MemoryHandle, Error> {
     drop([domain.pinned().create(4 * MIB)?, domain.pinned().create(4 * MIB)?]);
     injector.arm(Fault::DeviceLost, 3);
     Ok(handle)
+}
+
+/// The sender's device is lost at each call in turn, the unmap after the last chunk among them.
+fn failures_in_place(world: &World) -> Outcome {
+    let mapped = Domain::open("opencl,host")?;
+    for call in 0..8 {
+        if world.rank() == 0 {
+            let injector = Injector::default();
+            let handle =
+                Sandbox::new(&mapped).inject(&injector).open().create_from(&vec![9; LONG])?;
+            injector.arm(Fault::DeviceLost, call);
+            _ = send(&handle, .., world, 1, 0);
+        } else {
+            let mut handle = Domain::host().create(LONG)?;
+            match receive(&mut handle, .., world, 0, 0) {
+                Ok(()) => assert!(handle.to_vec()? == vec![9; LONG]),
+                failed => _ = fails!(failed, Io),
+            }
+        }
+        still_in_step(world)?;
+    }
+    Ok(())
 }
 
 fn failures(world: &World) -> Outcome {

@@ -5,7 +5,7 @@ use std::{ops::Range, ptr};
 
 use crate::{
     Domain, MemoryHandle, Queue, Result,
-    driver::{ALIGNMENT, HostAccess},
+    driver::{ALIGNMENT, HostAccess, MapMode},
     gate::{self, Access},
     handle::Piece,
     transfer,
@@ -26,15 +26,19 @@ pub(super) struct Chunks<'a> {
     queue: Option<Queue>,
 }
 
-/// Calls `wire` with a range of resident memory, inside the gate.
+/// Calls `wire` with a range of memory that is resident or maps freely, inside the gate.
 fn on_wire(
     piece: &Piece,
     range: Range<usize>,
     access: Access,
     wire: impl FnOnce(*mut [u8]) -> Result<()>,
 ) -> Result<()> {
-    let bytes = ptr::slice_from_raw_parts_mut(piece.place(range.start).pointer(), range.len());
-    gate::pass(&[piece.claim(&range, access)], transfer::zero_now, || wire(bytes))
+    let (end, len) = (piece.end(range.start), range.len());
+    let mode = if access == Access::Read { MapMode::Read } else { MapMode::Overwrite };
+    // SAFETY: the gate clears the range for as long as the call lasts.
+    gate::pass(&[piece.claim(&range, access)], transfer::zero_now, || unsafe {
+        end.with_address(len, mode, |at| wire(ptr::slice_from_raw_parts_mut(at, len)))
+    })
 }
 
 impl<'a> Chunks<'a> {
@@ -43,11 +47,15 @@ impl<'a> Chunks<'a> {
         piece: &'a Piece,
         range: Range<usize>,
     ) -> Result<Self> {
-        let domain = piece.domain();
+        let (domain, tuning) = (piece.domain(), &piece.domain().device().tuning);
         domain.device().link.check()?;
         // A turn at a shared allocation must not last for as long as another rank takes.
-        let in_place =
-            domain.info().host == HostAccess::Resident && !piece.allocation.takes_turns();
+        let in_place = !piece.allocation.takes_turns()
+            && match domain.info().host {
+                HostAccess::Resident => true,
+                HostAccess::Mappable => tuning.shares_ram && range.len() >= tuning.map_cost(),
+                _ => false,
+            };
         let count = if in_place { 0 } else { range.len().div_ceil(CHUNK).min(2) };
         let room = |domain: &Domain| domain.create_as(operation, range.len().min(CHUNK), ALIGNMENT);
         let slots = (0..count).map(|_| domain.pinned().or_host(room));

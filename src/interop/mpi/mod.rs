@@ -1,8 +1,8 @@
 //! Sending, receiving and broadcasting a range of any handle, over any MPI.
 //!
 //! MPI sees only host memory, in chunks of 4 MiB, so it need not know about GPUs and a message has
-//! no largest size. Memory that the host addresses goes in place. Other memory passes through two
-//! pinned chunks, so that the device's transfer overlaps the network's.
+//! no largest size. Memory that the host addresses or maps for free goes in place. Other memory
+//! passes through two pinned chunks, so that the device's transfer overlaps the network's.
 //!
 //! Each call returns when its own part is done, and calls MPI only on the caller's thread, so
 //! `Threading::Funneled` is enough. A message is several of MPI's: both sides must use this module,
@@ -74,7 +74,8 @@ fn peer_of<C: Communicator>(communicator: &C, rank: Rank, tag: Tag) -> Result<Pr
 /// Sends `range` to the rank `to`, which calls [`receive`]. It may block until that has begun.
 ///
 /// A rank that does not exist or is the caller's own, and a tag outside `0..=32767`, are
-/// `InvalidArgument`, with nothing sent. After any other error, the receiver fails too.
+/// `InvalidArgument`, with nothing sent. After any other error, the receiver fails too, unless
+/// it has the whole message.
 pub fn send(
     handle: &MemoryHandle,
     range: impl RangeBounds<usize>,
@@ -89,12 +90,17 @@ pub fn send(
             .and_then(|range| Chunks::new("send", piece, range));
         let len = chunks.as_ref().map_or(FAILED, |chunks| chunks.len() as u64);
         peer.send_with_tag(&[MAGIC, len].map(u64::to_le_bytes).concat()[..], tag);
+        let mut left = len;
         let sent = chunks?.drain(|chunk| {
+            left -= chunk.len() as u64;
             // SAFETY: the chunk may be read during this call.
             peer.send_with_tag(unsafe { &*chunk }, tag);
             Ok(())
         });
-        sent.inspect_err(|_| peer.send_with_tag::<[u8]>(&[], tag))
+        if sent.is_err() && left > 0 {
+            peer.send_with_tag::<[u8]>(&[], tag);
+        }
+        sent
     })
 }
 
