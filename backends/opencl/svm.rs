@@ -1,7 +1,7 @@
 //! Shared virtual memory.
 
 use std::{
-    collections::HashMap,
+    collections::BTreeMap,
     ffi::c_void,
     ptr,
     sync::{Arc, RwLock},
@@ -28,7 +28,7 @@ use crate::{
 /// An unmap names only an address, and NVIDIA's driver does not count the maps at one. So readers
 /// share one map, of the whole allocation. A writer is always alone.
 #[derive(Default)]
-pub(super) struct Readers(Mutex<HashMap<usize, (usize, usize)>>);
+pub(super) struct Readers(Mutex<BTreeMap<usize, (usize, usize)>>);
 
 /// Shared by calls that allocate or free. While another is under way, NVIDIA's driver refuses an
 /// allocation now and then with memory to spare, so a refused one is tried again alone.

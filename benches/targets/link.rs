@@ -108,12 +108,13 @@ pub fn medium(bench: &mut Bench) {
 pub fn tunings(bench: &mut Bench) {
     let (total, options) = (bench.large(), bench.options.clone());
     let (random, mut out, mut turn) = (bench.random(total), vec![1; total], 0);
+    let usual = [16 * MIB, total];
     for domain in bench.gpu_domains(&ON_CARD) {
         let tuned =
             |settings: &String| Bench::tuned(domain.clone(), settings).create(total).unwrap();
         let mut handles: Vec<_> = options.against.iter().map(tuned).collect();
         let mut lines = vec![String::new(); handles.len()];
-        for &len in &options.sizes {
+        for &len in if options.sizes.is_empty() { &usual[..] } else { &options.sizes } {
             let mut samples = vec![[Vec::new(), Vec::new()]; handles.len()];
             for _ in 0..(8 * total / len).min(41) | 1 {
                 for (handle, [up, down]) in handles.iter_mut().zip(&mut samples) {

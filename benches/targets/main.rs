@@ -76,7 +76,7 @@ pub struct Options {
     /// The creates in the random trace.
     #[arg(long, default_value_t = 1_000_000)]
     trace: usize,
-    /// The sizes in bytes for `sweep` and `mpi`, if not their own.
+    /// The sizes in bytes for `sweep`, `mpi`, `medium` and `tunings`, if not their own.
     #[arg(long, value_delimiter = ',')]
     sizes: Vec<usize>,
     /// The sweep's operations, if not all.

@@ -23,6 +23,8 @@ pub struct Tuning {
     pub map_from: usize,
     /// From here on, transfers between ordinary RAM and a device go through a ring.
     pub stage_from: usize,
+    /// The same where there is one thread, for reads and then for writes.
+    pub stage_alone_from: [usize; 2],
     /// From here on, stores into a ring bypass the cache.
     pub streaming_in_from: usize,
     /// From here on, stores out of a ring bypass the cache.
@@ -72,12 +74,15 @@ impl Tuning {
         Self {
             shares_ram: info.shares_ram,
             helper_kernels: true,
-            // Waking a thread takes about as long as copying what one core's cache holds.
-            parallel_from: 2 * cache,
+            // Waking a thread takes about as long as copying what one core's cache holds. Many
+            // threads make up for that as soon as both ends no longer fit in it.
+            parallel_from: if machine::cores() >= 8 { (cache / 2).max(1 << 20) } else { 2 * cache },
             streaming_from: 16 * cache,
             map_from: by_driver([4, 4, 16]) * cache,
             // CUDA's own staging keeps up for longer than OpenCL's.
             stage_from: if info.api == Api::Cuda { 768 << 10 } else { 128 << 10 },
+            // One thread filling a ring is just what CUDA does. OpenCL's own threads fight over a core.
+            stage_alone_from: if info.api == Api::Cuda { [usize::MAX; 2] } else { [0, 4 << 20] },
             streaming_in_from: 1 << 20,
             streaming_out_from: 4 * cache,
             kernel_from: if info.slow_copies { 64 << 10 } else { 1 << 20 },

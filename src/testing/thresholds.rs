@@ -46,6 +46,7 @@ impl Thresholds {
             streaming_out_from: 2500,
             map_from: 900,
             stage_from: eager(500),
+            stage_alone_from: [eager(1000); 2],
             kernel_from: eager(700),
             piece: 256,
             share: 300,

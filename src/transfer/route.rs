@@ -113,13 +113,7 @@ fn across_link<'a>(
     let (device, layout) = (on_device.device, window.layout);
     let tuning = &device.tuning;
     let pinned = on_host.is_pinned_for(device);
-    // One thread filling a ring is just what the driver does itself.
-    let alone = || tuning.stage_from > 0 && crew::threads() == 1;
     let (flat, few_runs) = (window.flat().is_some(), layout.runs() <= tuning.few_runs);
-    // A driver overlaps its copy of one part with the upload of the last.
-    let halved = u32::from(!flat && few_runs && role == Role::Src);
-    let driver_keeps_up =
-        pinned || tuning.shares_ram || window.len() >> halved < tuning.stage_from || alone();
     if !pinned && !tuning.shares_ram && window.len() < tuning.stage_from {
         // A driver sends a short write with its command, but waits for each read into ordinary RAM.
         let one_launch = || {
@@ -127,10 +121,15 @@ fn across_link<'a>(
                 && window.len() <= tuning.brief
                 && device.slots[device.pinned_slot].info.kernel_reach
         };
-        if role == Role::Dst || (!flat && one_launch()) {
+        if role == Role::Dst || (!flat && !few_runs && one_launch()) {
             return Plan::Staged;
         }
     }
+    // A driver overlaps its copy of one part with the upload of the last.
+    let halved = u32::from(!flat && few_runs && role == Role::Src);
+    let alone = || window.len() < tuning.stage_alone_from[role as usize] && crew::threads() == 1;
+    let driver_keeps_up =
+        pinned || tuning.shares_ram || window.len() >> halved < tuning.stage_from || alone();
     let native = if flat || few_runs {
         driver_keeps_up
     } else {

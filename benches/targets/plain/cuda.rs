@@ -199,9 +199,17 @@ impl Plain for Memory {
             .unwrap();
     }
 
-    fn finish_all(&self) {
-        // SAFETY: the context is current.
-        unsafe { sys::cuCtxSynchronize() }.result().unwrap();
+    fn take_back(&self) {
+        let (name, mut address) =
+            (sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER, 0u64);
+        // SAFETY: the context is current, and the attribute is an address.
+        unsafe {
+            sys::cuPointerGetAttribute((&raw mut address).cast(), name, self.pointer)
+                .result()
+                .unwrap();
+            sys::cuCtxSynchronize().result().unwrap();
+        }
+        assert_eq!(address, self.pointer);
     }
 
     fn pins_in_place(&self) -> bool {

@@ -72,8 +72,8 @@ pub trait Plain {
     /// Tells the driver that the range is best kept on the device, where it has a call for that.
     fn advise(&self, _offset: usize, _len: usize) {}
 
-    /// Waits for all that the device is doing, where other libraries could have work on it.
-    fn finish_all(&self) {}
+    /// Checks the address and waits for the whole device, where other libraries could use both.
+    fn take_back(&self) {}
 
     fn pins_in_place(&self) -> bool {
         false
@@ -244,8 +244,8 @@ impl Plain for ByHost {
         self.driver().inspect(|plain| plain.bind());
     }
 
-    fn finish_all(&self) {
-        self.driver().inspect(|plain| plain.finish_all());
+    fn take_back(&self) {
+        self.driver().inspect(|plain| plain.take_back());
     }
 
     fn import(&self, bytes: Vec<u8>) {

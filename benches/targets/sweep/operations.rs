@@ -37,6 +37,7 @@ pub struct Operation {
     pub uses_files: bool,
     /// Whether the plain sequence holds its thread up, so that queueing it takes another.
     pub blocks: bool,
+    pub blocks_on_card_from: usize,
     /// Whether a second call leaves the same bytes as the first.
     pub repeats: bool,
     row_by_row: RowByRow,
@@ -70,6 +71,11 @@ impl Operation {
         Self { blocks: true, ..self }
     }
 
+    /// A card's driver takes ordinary RAM without blocking only up to 64 KiB.
+    fn never_blocking(self) -> Self {
+        Self { blocks_on_card_from: (64 << 10) + 1, ..self }
+    }
+
     fn only(self, only: fn(Kind) -> bool) -> Self {
         Self { only, ..self }
     }
@@ -92,6 +98,7 @@ fn op(name: &str, ours: OurCall, plain: PlainCall) -> Operation {
         queued: false,
         uses_files: false,
         blocks: false,
+        blocks_on_card_from: usize::MAX,
         repeats: true,
         row_by_row: RowByRow::Nowhere,
         only: |_| true,
@@ -145,7 +152,7 @@ fn ranges() -> Vec<Operation> {
         op("read", |o, out| o.main.read(o.case.at, out).unwrap(), |t, out| t.read_to(out.as_mut_ptr())),
         op("read", |o, _| download(o.queue.read(&o.main, o.case.range())), |t, _| t.collect(t.case.len, Theirs::read_to)).queued(),
         op("write-owned", |o, _| wait(o.queue.write_owned(&mut o.main, o.case.at, o.owned.clone())), |t, out| t.write(out))
-            .after(|o| o.owned = o.case.data.into()).queued(),
+            .after(|o| o.owned = o.case.data.into()).never_blocking().queued(),
         op("fill-words", |o, _| o.main.fill(4..4 + o.case.len.next_multiple_of(4), b"word").unwrap(),
             |t, _| t.main.fill(4, t.case.len.next_multiple_of(4), b"word")),
     ];
@@ -232,7 +239,7 @@ fn hints() -> Vec<Operation> {
     vec![
         op("migrate", |o, _| wait(o.queue.migrate(&mut o.main, o.case.range(), Side::Device)), |t, out| t.migrate(out))
             .only(|kind| matches!(kind, Kind::OpenCl | Kind::SvmCoarse | Kind::CudaManaged)).queued(),
-        op("advise", |o, _| wait(o.queue.advise(&mut o.main, o.case.range(), Advice::Prefer(Side::Device))), |t, _| t.main.advise(t.case.at, t.case.len))
+        op("advise", |o, _| wait(o.queue.advise(&mut o.main, o.case.range(), Advice::Prefer(Side::Device))), |t, out| t.advise(out))
             .only(|kind| kind == Kind::CudaManaged).queued(),
     ]
 }

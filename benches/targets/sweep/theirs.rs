@@ -21,6 +21,7 @@ pub struct Theirs<'a> {
     /// Empty unless [`Theirs::source`] needs it.
     staging: Vec<u8>,
     maps_in_place: bool,
+    on_card: bool,
     /// Whether the operation is a queued one, whose work must start without a further call.
     queued: bool,
     worker: Rc<rayon::ThreadPool>,
@@ -45,7 +46,8 @@ impl<'a> Theirs<'a> {
         for (memory, at) in [(&main, case.at), (&other, 0), (&pinned, 0)] {
             memory.write(at, data);
         }
-        let copies = main.address().is_none() && !domain.report().capabilities.gpu;
+        let on_card = domain.report().capabilities.gpu;
+        let copies = main.address().is_none() && !on_card;
         Self {
             case,
             staging: vec![0; if copies { len.min(MIB) } else { 0 }],
@@ -55,6 +57,7 @@ impl<'a> Theirs<'a> {
             own: None,
             mirrored: None,
             maps_in_place: domain.report().capabilities.maps_in_place,
+            on_card,
             queued: false,
             worker: Rc::new(rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap()),
             #[cfg(feature = "cuda")]
@@ -70,7 +73,9 @@ impl<'a> Theirs<'a> {
     /// A driver's calls are queued as they are. The host's own work needs a thread for that.
     pub fn run(&mut self, operation: &Operation, out: &mut [u8]) {
         self.queued = operation.queued;
-        if !operation.queued || !(self.main.address().is_some() || operation.blocks) {
+        let blocks =
+            operation.blocks || (self.on_card && self.case.len >= operation.blocks_on_card_from);
+        if !operation.queued || !(self.main.address().is_some() || blocks) {
             return (operation.plain)(self, out);
         }
         // A queued call borrows its file for the call alone.
@@ -212,12 +217,17 @@ impl<'a> Theirs<'a> {
         unsafe { self.submit(|main| main.start_migrate(self.case.at, self.case.len)) }
     }
 
+    pub fn advise(&mut self, _: &mut [u8]) {
+        // SAFETY: advice starts no work.
+        unsafe { self.submit(|main| main.advise(self.case.at, self.case.len)) }
+    }
+
     /// New memory that another library has used, so that it must outlast the device's work.
     #[cfg(feature = "dlpack")]
     pub fn lend_new(&mut self, _: &mut [u8]) {
         let lent = black_box(Box::new((self.main.sibling(self.case.len), vec![self.case.len, 1])));
         lent.0.write(0, self.case.data);
-        lent.0.finish_all();
+        lent.0.take_back();
     }
 
     /// Frees what only one operation needed.

@@ -67,18 +67,23 @@ pub(super) unsafe fn import(
 fn check_reach(domain: &Domain, address: usize) -> Result<()> {
     let link = &domain.device().link;
     let (_entered, ours) = (enter(link)?, context_of(link)?.0);
-    let ask = |attribute: Attribute| {
-        let mut value = 0usize;
-        // SAFETY: no attribute here is longer than a pointer, and the driver checks the address.
-        unsafe { cu!(cuPointerGetAttribute((&raw mut value).cast(), attribute, address as u64)) }
-            .map_or(0, |()| value)
+    let mut names = [
+        Attribute::CU_POINTER_ATTRIBUTE_CONTEXT,
+        Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+        Attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
+    ];
+    let mut values = [0usize; 3];
+    let mut rooms = values.each_mut().map(|value| (&raw mut *value).cast());
+    // SAFETY: no attribute here is longer than a pointer, and the driver checks the address.
+    let asked = unsafe {
+        cu!(cuPointerGetAttributes(3, names.as_mut_ptr(), rooms.as_mut_ptr(), address as u64))
     };
+    let [context, memory_type, on_device] = asked.map_or([0; 3], |()| values);
     // Memory from a stream's pool, or mapped by hand, has no context. Where the device can page
     // ordinary RAM in, so may that, and only its type tells it apart.
     let foreign = domain.kind() == Kind::Cuda
-        && (![0, ours].contains(&ask(Attribute::CU_POINTER_ATTRIBUTE_CONTEXT))
-            || ask(Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE) != CU_MEMORYTYPE_DEVICE as usize);
-    if foreign || ask(Attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER) != address {
+        && (![0, ours].contains(&context) || memory_type != CU_MEMORYTYPE_DEVICE as usize);
+    if foreign || on_device != address {
         return Err(Error::invalid(format!("{address:#x} is no address in {domain}")));
     }
     Ok(())

@@ -159,15 +159,21 @@ unsafe fn copy_shape(
         }
         let on_card = ends.iter().all(|end| !end.is_resident()) && !tuning.shares_ram;
         // A few runs need no table, so a kernel is one command in place of several.
-        let one_launch = on_card
-            || (!tuning.shares_ram && window.len() <= tuning.brief && kernels_reach(device, &ends));
+        let short_download = ends[0].is_resident() && window.len() <= tuning.brief;
+        let one_launch =
+            on_card || (short_download && !tuning.shares_ram && kernels_reach(device, &ends));
         let few_runs = if one_launch { 1 } else { tuning.few_runs };
         if layout.runs() > few_runs && (on_card || layout.mean_run() < tuning.long_run) {
             // Short of this, one more command costs more than a kernel loses across the link.
-            // Its stores of whole lines lose nothing, since nothing waits for them.
-            let stores_lines = ends[0].is_resident() && layout.mean_run() >= 64;
+            // Its stores of whole lines lose nothing, since nothing waits for them, and nor do its
+            // loads of a narrow rect, whose rows it takes longer to place than to fetch.
+            let loses_nothing = match layout {
+                _ if ends[0].is_resident() => layout.mean_run() >= 64,
+                Layout::Grid(grid) => grid.width <= 64,
+                _ => false,
+            };
             let worth_packing =
-                (window.len() > tuning.brief && !stores_lines) || !kernels_reach(device, &ends);
+                (window.len() > tuning.brief && !loses_nothing) || !kernels_reach(device, &ends);
             if let Some(host) = dense_on_host.filter(|_| worth_packing && device.has_helpers())
                 && let Some(via) = recorder.device_scratch(device, window.len().min(tuning.bounce))
             {
