@@ -71,7 +71,7 @@ pub(crate) enum Command<'a> {
         src: Place,
         len: usize,
     },
-    /// Both pitches are at least `width`, and the ends are in different allocations.
+    /// Both pitches are at least `width`, and are equal if the ends are in one allocation.
     CopyRows {
         dst: (Place, usize),
         src: (Place, usize),

@@ -233,7 +233,7 @@ impl Work for Transfer {
     unsafe fn run(&self) -> Result<()> {
         let ([dst, src], window) = (self.spots(), self.layout.whole());
         let tuning = &self.domain().device().tuning;
-        if self.fresh && window.len() >= 4 * pages::HUGE_PAGE && self.route() != Route::Direct {
+        if self.fresh && window.len() >= 4 * pages::HUGE_PAGE && self.route() == Route::Staged {
             // Copiers take small neighbouring pieces, and would all fault on the same huge page.
             // SAFETY: the destination is dense RAM that is about to be overwritten.
             unsafe { direct::prefault(dst.place.address(), window.len()) };

@@ -153,10 +153,15 @@ pub(super) fn driver_takes_rows(ends: [Spot<'_>; 2], device: &Device, layout: &L
     let [dst, src] = ends.map(|end| end.place_for(device).kind);
     let (narrowest, widest) =
         (axis.stride[0].min(axis.stride[1]), axis.stride[0].max(axis.stride[1]));
-    // Within one buffer, OpenCL wants equal pitches, and judges overlap by its own rule.
-    (ends[0].is_resident() || ends[0].distance_from(&ends[1]).is_none())
-        && narrowest >= grid.width
+    // Within one buffer, OpenCL wants equal pitches, and drivers agree on what overlaps only for
+    // rows that stay within theirs.
+    let are_columns = || {
+        narrowest == widest
+            && ends.iter().all(|end| end.place.offset % widest + grid.width <= widest)
+    };
+    narrowest >= grid.width
         && widest.cast_signed() > 0
+        && (ends[0].is_resident() || ends[0].distance_from(&ends[1]).is_none() || are_columns())
         && device.link.driver().copies_rows(dst, src, widest)
 }
 

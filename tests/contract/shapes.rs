@@ -9,6 +9,7 @@ pub fn cases() -> Vec<Trial> {
         a_padded_rect_may_end_on_the_last_byte,
         bad_pitches_are_refused,
         a_tall_rect_makes_no_call_for_each_row,
+        columns_of_one_handle_are_copied,
         the_later_entry_of_a_batch_wins,
         short_batches_of_uneven_parts_are_exact,
         a_batch_may_need_several_tables,
@@ -91,6 +92,21 @@ fn a_tall_rect_makes_no_call_for_each_row(domain: &Domain) -> Outcome {
     assert!(injector.calls() < 1000, "{} calls", injector.calls());
     assert_same(&read, &data);
     assert_same(&second.map(3 * rows - 4..)?, &[0, 0, data[rows - 1], 0]);
+    Ok(())
+}
+
+fn columns_of_one_handle_are_copied(domain: &Domain) -> Outcome {
+    let (extent @ [width, rows, _], mut model) = ([5, 50, 1], noise(2000, 6));
+    let mut handle = domain.create_from(&model)?;
+    // Side by side, a row lower, with rows that wrap round the pitch, and far apart.
+    for (from, to) in [(0, 5), (11, 0), (3, 26), (14, 4), (2, 1003)] {
+        let at = |offset| Strided { offset, row_pitch: 16, slice_pitch: 0 };
+        handle.copy_rect_within(at(from), at(to), extent)?;
+        (0..rows).for_each(|row| {
+            model.copy_within(from + 16 * row..from + 16 * row + width, to + 16 * row)
+        });
+        assert_holds(&handle, &model);
+    }
     Ok(())
 }
 
