@@ -5,7 +5,7 @@ use memdom::{Domain, Strided, testing::Sandbox};
 use crate::cases::*;
 
 pub fn cases() -> Vec<Trial> {
-    cases!(all() =>
+    let mut trials = cases!(all() =>
         a_padded_rect_may_end_on_the_last_byte,
         bad_pitches_are_refused,
         a_tall_rect_makes_no_call_for_each_row,
@@ -14,7 +14,10 @@ pub fn cases() -> Vec<Trial> {
         short_batches_of_uneven_parts_are_exact,
         a_batch_may_need_several_tables,
         gaps_in_recycled_memory_read_as_zeros,
-    )
+    );
+    let beside_host = |domain: &Domain| *domain != Domain::host();
+    trials.extend(cases!(those(beside_host) => a_rect_overlaps_itself_on_a_full_device));
+    trials
 }
 
 fn a_padded_rect_may_end_on_the_last_byte(domain: &Domain) -> Outcome {
@@ -106,6 +109,26 @@ fn columns_of_one_handle_are_copied(domain: &Domain) -> Outcome {
             model.copy_within(from + 16 * row..from + 16 * row + width, to + 16 * row)
         });
         assert_holds(&handle, &model);
+    }
+    Ok(())
+}
+
+/// Its temporary copy is then in host memory, and packed there.
+fn a_rect_overlaps_itself_on_a_full_device(domain: &Domain) -> Outcome {
+    const PITCH: usize = 4 * KIB;
+    let mut model = noise(300 * PITCH, 7);
+    for shares_ram in [false, true] {
+        let full = Sandbox::new(domain).tune(|tuning| tuning.shares_ram &= shares_ram).open();
+        let mut handle = full.create_from(&model)?;
+        full.set_limit(Some(full.stats().in_use))?;
+        for extent @ [width, rows, _] in [[64, 3, 1], [64, 200, 1], [4000, 299, 1]] {
+            let at = |offset| Strided { offset, row_pitch: PITCH, slice_pitch: 0 };
+            handle.copy_rect_within(at(0), at(8), extent)?;
+            (0..rows).for_each(|row| {
+                model.copy_within(row * PITCH..row * PITCH + width, row * PITCH + 8)
+            });
+            assert_holds(&handle, &model);
+        }
     }
     Ok(())
 }

@@ -142,7 +142,9 @@ impl Window<'_> {
         self.range.end - self.range.start
     }
 
+    /// The other end must not be packed already.
     pub(super) fn packing(&self, role: Role) -> Self {
+        debug_assert_ne!(self.packed, Some(role.other()));
         Self { packed: Some(role), ..self.clone() }
     }
 

@@ -141,11 +141,9 @@ pub(super) unsafe fn copy(ends: [Spot<'_>; 2], window: &Window<'_>) -> Result<()
         Role::Dst if len >= tuning.streaming_out_from => Stores::Streaming,
         _ => Stores::Cached,
     };
-    let address = on_host.place.address();
     let piece = |range: Range<usize>, in_ring: usize| {
-        let part = window.part(range).0.packing(host.other());
         // SAFETY: the piece is part of the caller's window, and its part of the ring is its own.
-        unsafe { direct::copy_piece(host.pair(address, in_ring), &part, stores) };
+        unsafe { by_core((on_host, host), window, range, in_ring, stores) };
         Ok(())
     };
     let start = Instant::now();
@@ -157,6 +155,27 @@ pub(super) unsafe fn copy(ends: [Spot<'_>; 2], window: &Window<'_>) -> Result<()
     Ok(())
 }
 
+/// Moves a range of the window between the host's end and `packed`, which holds just that range.
+#[inline]
+unsafe fn by_core(
+    (on_host, host): (Spot<'_>, Role),
+    window: &Window<'_>,
+    range: Range<usize>,
+    packed: usize,
+    stores: Stores,
+) {
+    // The host's end may be the packed one already, and a window has room to say so of only one.
+    let flat = Layout::Flat(range.len());
+    let (start, part) = match window.dense(host) {
+        Some(start) => (start + range.start, flat.whole()),
+        None => (0, window.part(range).0.packing(host.other())),
+    };
+    // SAFETY: the caller's condition.
+    unsafe {
+        direct::copy_piece(host.pair(on_host.add(start).place.address(), packed), &part, stores)
+    }
+}
+
 /// A copy that is too short to gain by overlapping its stages. `via` has room for it, packed.
 #[inline]
 unsafe fn in_one_chunk(
@@ -165,18 +184,15 @@ unsafe fn in_one_chunk(
     window: &Window<'_>,
     via: Spot<'_>,
 ) -> Result<()> {
-    let (device, addresses) = (on_device.device, [on_host, via].map(|end| end.place.address()));
+    let (device, packed) = (on_device.device, via.place.address());
     // SAFETY: each half covers the caller's window, and the first ends before the second starts.
     unsafe {
-        let by_core = || {
-            let ends = host.pair(addresses[0], addresses[1]);
-            direct::copy_piece(ends, &window.packing(host.other()), Stores::Cached);
-        };
-        (host == Role::Src).then(by_core);
+        let on_core = || by_core((on_host, host), window, 0..window.len(), packed, Stores::Cached);
+        (host == Role::Src).then(on_core);
         Recorder::run(&device.link, |recorder| {
             native::copy(recorder, device, host.pair(via, on_device), &window.packing(host))
         })?;
-        (host == Role::Dst).then(by_core);
+        (host == Role::Dst).then(on_core);
     }
     Ok(())
 }
