@@ -1,11 +1,6 @@
 //! Shared virtual memory.
 
-use std::{
-    collections::BTreeMap,
-    ffi::c_void,
-    ptr,
-    sync::{Arc, RwLock},
-};
+use std::{collections::BTreeMap, ffi::c_void, ptr, sync::Arc, time::Duration};
 
 use cl3::{
     ext::{CL_MAP_READ, CL_MEM_READ_WRITE, CL_MEM_SVM_FINE_GRAIN_BUFFER, CL_TRUE},
@@ -30,9 +25,9 @@ use crate::{
 #[derive(Default)]
 pub(super) struct Readers(Mutex<BTreeMap<usize, (usize, usize)>>);
 
-/// Shared by calls that allocate or free. While another is under way, NVIDIA's driver refuses an
-/// allocation now and then with memory to spare, so a refused one is tried again alone.
-static ALLOCATING: RwLock<()> = RwLock::new(());
+/// The pauses before each try at an allocation, in milliseconds. NVIDIA's driver refuses
+/// now and then, with memory to spare, for as long as another thread's allocation or free lasts.
+const PAUSES: [u64; 7] = [0, 0, 1, 1, 2, 4, 8];
 
 struct Owner {
     context: Arc<Context>,
@@ -42,7 +37,6 @@ struct Owner {
 impl Drop for Owner {
     fn drop(&mut self) {
         self.context.svm_readers.0.lock().remove(&self.address);
-        let _shared = ALLOCATING.read();
         loader().map(|cl| cl.clSVMFree(self.context.raw(), self.address as *mut c_void));
     }
 }
@@ -50,19 +44,12 @@ impl Drop for Owner {
 pub(super) fn allocate(context: &Arc<Context>, kind: Kind, len: usize) -> Result<Memory> {
     let grain = if kind == Kind::SvmFine { CL_MEM_SVM_FINE_GRAIN_BUFFER } else { 0 };
     // The default alignment is that of the largest type: 64 bytes or more.
-    let attempt = || {
+    let attempt = |pause| {
+        std::thread::sleep(Duration::from_millis(pause));
         let made = loader()?.clSVMAlloc(context.raw(), CL_MEM_READ_WRITE | grain, len, 0)?;
         (!made.is_null()).then_some(made as usize)
     };
-    let beside_others = {
-        let _shared = ALLOCATING.read();
-        attempt()
-    };
-    let alone = || {
-        let _alone = ALLOCATING.write();
-        (0..4).find_map(|_| attempt())
-    };
-    let Some(address) = beside_others.or_else(alone) else {
+    let Some(address) = PAUSES.into_iter().find_map(attempt) else {
         return Err(Error::out_of_memory("clSVMAlloc returned null"));
     };
     context.svm_readers.0.lock().insert(address, (len, 0));

@@ -45,9 +45,10 @@ pub(crate) struct Device {
     pub(crate) builds: Arc<BuildCache>,
     plain_scratch: Arc<Pool>,
     pinned_scratch: Arc<Pool>,
-    /// For what may wait for the whole device, such as a driver's free. The host has none.
-    pub(crate) janitor: Option<Arc<Timeline>>,
+    /// A driver's free may wait for the whole device, so it gets a thread of its own.
+    janitor: Option<Arc<Timeline>>,
     chores: PerProcess<Arc<Timeline>>,
+    returns: PerProcess<Arc<Timeline>>,
 }
 
 /// Discovered devices live for the process, so that a handle counts no shared reference to them.
@@ -102,6 +103,7 @@ impl Device {
             plain_scratch: pool(&kinds[0]),
             pinned_scratch,
             chores: PerProcess::new(),
+            returns: PerProcess::new(),
             pinned_slot,
             janitor,
             tuning,
@@ -205,10 +207,18 @@ impl Device {
     pub(crate) fn chores(&self) -> &Arc<Timeline> {
         self.chores.get_or_init(|| Timeline::new(&self.link, false))
     }
+
+    /// A queue for memory that other libraries give back. Users can stall it, and their deleters
+    /// run on it, so nothing else may need it.
+    #[cfg(all(feature = "dlpack", feature = "cuda"))]
+    pub(crate) fn returns(&self) -> &Arc<Timeline> {
+        self.returns.get_or_init(|| Timeline::new(&self.link, false))
+    }
 }
 
 impl Drop for Device {
     fn drop(&mut self) {
-        self.chores.get().into_iter().chain(&self.janitor).for_each(Timeline::close);
+        let queues = [self.chores.get(), self.returns.get(), self.janitor.as_ref()];
+        queues.into_iter().flatten().for_each(Timeline::close);
     }
 }

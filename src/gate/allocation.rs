@@ -232,10 +232,11 @@ impl Allocation {
     #[cfg(feature = "cuda")]
     pub(crate) fn open_loan_if_clear(&self, loan: &super::Loan) -> bool {
         let mut ledger = self.ledger();
-        let clear = crate::process::is_calm()
-            && ledger.is_plain()
+        // Work spoils its range before it ends, so its end is looked at first.
+        let clear = ledger.is_plain()
+            && ledger.hazards.are_all_of(&loan.timeline, &loan.range, loan.writable)
             && !self.has_spoiled_ranges()
-            && ledger.hazards.are_all_of(&loan.timeline, &loan.range, loan.writable);
+            && crate::process::is_calm();
         if clear {
             ledger.loans.push(loan.clone());
             self.update_attention(&ledger);

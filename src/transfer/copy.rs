@@ -107,8 +107,9 @@ impl Transfer {
     #[inline]
     fn lacks_bounce(&self, [dst, src]: [Spot<'_>; 2], device: &Device) -> bool {
         let len = self.layout.bytes();
-        dst.distance_from(&src).is_some_and(|distance| distance.unsigned_abs() < len)
-            && device.plain_scratch(device.bounce_for(len)).is_err()
+        let gap = dst.distance_from(&src).map(isize::unsigned_abs).filter(|&gap| gap < len);
+        gap.and_then(|gap| native::bounce_for_shift(device, len, gap))
+            .is_some_and(|size| device.plain_scratch(size).is_err())
     }
 
     /// Pinned memory of the handle's device, if that lets a stream take the transfer.

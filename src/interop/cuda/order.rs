@@ -25,7 +25,8 @@ pub(in crate::interop) const LEGACY_STREAM: RawStream = RawStream(0);
 
 type Calls = Box<dyn Fn(RawStream) -> Result<()> + Send>;
 
-/// The two points round a guard's life. The guard's borrow keeps out all who would wait for the first.
+/// The points round a guard's life. The first is there only if the stream has something to wait
+/// for, and the guard's borrow keeps out all who would wait for that point.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Bracket {
     Opening,

@@ -93,13 +93,10 @@ fn check_reach(domain: &Domain, address: usize) -> Result<()> {
 impl Drop for Exported {
     fn drop(&mut self) {
         let (piece, domain) = (self.0.piece(), self.0.domain());
-        if piece.len > 0
-            && domain.kind().api() == Api::Cuda
-            && let Some(janitor) = &domain.device().janitor
-        {
+        if piece.len > 0 && domain.kind().api() == Api::Cuda {
             let wait = WholeDevice(piece.allocation.clone(), piece.span());
             // This fails only where the device can be used no more.
-            _ = janitor.submit(wait, Dependencies::new());
+            _ = domain.device().returns().submit(wait, Dependencies::new());
         }
     }
 }

@@ -181,7 +181,8 @@ impl Tensor {
 }
 
 impl Tensor<ReadOnly> {
-    /// As [`Tensor::export`], with the read-only flag, which only a versioned tensor can carry.
+    /// As [`Tensor::export`], with the read-only flag, which only a versioned tensor can carry. It
+    /// does not wait for queued work that only reads.
     #[expect(clippy::result_large_err, reason = "the tensor comes back")]
     pub fn export_read_only(self) -> Result<Managed<DLManagedTensorVersioned>, (Error, Self)> {
         let exported = self.map(|handle| handle.0).export_with(DlpackFlags::READ_ONLY);

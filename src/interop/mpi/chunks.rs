@@ -20,7 +20,7 @@ pub(super) struct Chunks<'a> {
     operation: &'static str,
     piece: &'a Piece,
     range: Range<usize>,
-    /// Chunks take turns in these. There are none where the host addresses the memory itself.
+    /// Chunks take turns in these. There are none where the memory goes in place.
     slots: Vec<MemoryHandle>,
     /// There is none for a single chunk, which has nothing to overlap with.
     queue: Option<Queue>,

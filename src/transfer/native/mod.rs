@@ -109,6 +109,11 @@ unsafe fn bounce(
     Ok(())
 }
 
+/// The scratch memory that a shift goes through, unless it takes fewer commands without.
+pub(super) fn bounce_for_shift(device: &Device, len: usize, gap: usize) -> Option<usize> {
+    Some(device.bounce_for(len)).filter(|size| (1..size.div_ceil(2)).contains(&gap))
+}
+
 /// A `memmove`: chunks go in the order that reads each byte before it is overwritten.
 unsafe fn shift(
     recorder: &mut Recorder<'_>,
@@ -118,16 +123,15 @@ unsafe fn shift(
     distance: isize,
 ) -> Result<()> {
     let (gap, backwards) = (distance.unsigned_abs(), distance > 0);
-    let size = device.bounce_for(len);
     if gap == 0 {
         return Ok(());
     }
-    if gap >= size.div_ceil(2) {
+    let Some(size) = bounce_for_shift(device, len, gap) else {
         return chunks(len, gap, backwards).try_for_each(|(start, len)| {
             // SAFETY: the chunk is within the caller's ranges, and too short to overlap itself.
             unsafe { copy_run(recorder, device, moved(ends, [start; 2]), len) }
         });
-    }
+    };
     let stays_on_device =
         device.link.driver().copies(ends[0].place.kind, device.slots[0].info.kind)
             || (!device.tuning.shares_ram && kernels_reach(device, &ends));
