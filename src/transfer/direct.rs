@@ -105,9 +105,15 @@ pub(super) unsafe fn copy_apart(
     });
 }
 
+/// A fill loads nothing, so a single helper makes up for its waking only at twice a copy's size.
+#[inline]
+pub(super) fn fills_alone(cost: usize, tuning: &Tuning) -> bool {
+    cost < tuning.parallel_from || (cost / 2 < tuning.parallel_from && crew::threads() <= 2)
+}
+
 #[inline]
 pub(super) unsafe fn fill(address: usize, len: usize, pattern: &[u8], tuning: &Tuning) {
-    if len < tuning.parallel_from {
+    if fills_alone(len, tuning) {
         // SAFETY: the caller's condition.
         return unsafe { bytes::fill(address as *mut u8, len, pattern) };
     }

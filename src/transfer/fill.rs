@@ -99,7 +99,7 @@ impl<P: AsRef<[u8]>> Fill<P> {
             // Past a cache line, setting a row is quicker than copying one.
             if let (Layout::Grid(grid), &[byte]) = (&self.layout, self.pattern.as_ref())
                 && grid.width > 64
-                && self.layout.cost() < tuning.parallel_from
+                && direct::fills_alone(self.layout.cost(), tuning)
             {
                 let set = |[at, _]: [usize; 2], len| {
                     dst.place.add(at).pointer::<u8>().write_bytes(byte, len)

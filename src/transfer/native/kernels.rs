@@ -142,8 +142,8 @@ unsafe fn copy_listed(
         values[2 + 3 * count..][..3].copy_from_slice(&[dst, src, len].map(|v| v as u64));
         count += 1;
     });
-    let lanes = (window.len() / count / WORD).clamp(Helper::GROUP, MOST_THREADS >> 10);
-    let bits = lanes.next_power_of_two().ilog2();
+    let most_lanes = MOST_THREADS / Helper::MOST_LISTED;
+    let bits = (window.len() / count / WORD).clamp(Helper::GROUP, most_lanes).ilog2();
     (values[0], values[1]) = (count as u64, bits.into());
     // SAFETY: the list holds exactly the runs of the caller's window.
     unsafe { launch(recorder, Helper::CopyListed, ends, &values, count << bits) }
