@@ -11,6 +11,11 @@ use crate::{
     driver::{Command, RawFence, RawStream, Then},
 };
 
+/// What the system adds to any sleep.
+const OVERSLEEP: Duration = Duration::from_micros(50);
+const SHORTEST_NAP: Duration = Duration::from_micros(1);
+const LONGEST_NAP: Duration = Duration::from_millis(2);
+
 /// How long a wait may keep its core busy before it sleeps.
 #[derive(Clone, Copy)]
 pub(crate) enum Patience {
@@ -61,7 +66,9 @@ impl Fence {
             match start.elapsed() {
                 waited if waited < spin / 32 => std::hint::spin_loop(),
                 waited if waited < spin => std::thread::yield_now(),
-                waited => std::thread::sleep((waited / 64).min(Duration::from_millis(2))),
+                waited => std::thread::sleep(
+                    (waited / 64).saturating_sub(OVERSLEEP).clamp(SHORTEST_NAP, LONGEST_NAP),
+                ),
             }
         }
         Ok(())

@@ -19,6 +19,8 @@ struct Pinned {
     imports: Vec<(Arc<Link>, Option<Memory>)>,
     memory: Memory,
     len: usize,
+    /// Where the last short download ended.
+    used: usize,
 }
 
 #[derive(Default)]
@@ -92,7 +94,7 @@ impl<'a> Ring<'a> {
                     rings.shelf().lock().bytes -= len;
                     return None;
                 };
-                Pinned { imports: Vec::new(), memory, len }
+                Pinned { imports: Vec::new(), memory, len, used: 0 }
             }
         };
         Some(Self {
@@ -107,6 +109,16 @@ impl<'a> Ring<'a> {
         let len = device.tuning.ring.min(4 << 20);
         let memory = pages::allocate(len)?;
         Ok(Self { place: memory.place, len, source: Source::Unpinned(memory) })
+    }
+
+    /// Starts the ring past the last download, for one of `total` bytes that then never wraps. A
+    /// copy engine slows to half on lines that a core has just read.
+    pub(crate) fn turn_for(&mut self, total: usize) {
+        if let Source::Pinned(_, Some(pinned)) = &mut self.source {
+            let start = if total <= self.len - pinned.used { pinned.used } else { 0 };
+            self.place = pinned.memory.place.add(start);
+            pinned.used = (start + total.min(self.len)).next_multiple_of(4096).min(self.len);
+        }
     }
 
     /// Has a second driver pin the ring too. If it will not, its copies are only slower.

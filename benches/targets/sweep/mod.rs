@@ -116,6 +116,13 @@ fn settle(
         if timing.excess() <= 1.0 {
             return each(operations[at], timing);
         }
+        // Said at once, so that a run that is cut short hides no miss.
+        eprintln!(
+            "timing again: {domain} {} {} ({:.2} of the floor)",
+            operations[at].name,
+            data.len(),
+            timing.excess()
+        );
         missed.push(operations[at]);
         tries.push(vec![timing]);
     });

@@ -72,7 +72,10 @@ pub(super) unsafe fn through_ring(
     on_host: &(dyn Fn(Range<usize>, usize) -> Result<()> + Sync),
 ) -> Result<()> {
     let (device, total) = (on_device.device, window.len());
-    let ring = ring.map_or_else(|| Ring::unpinned(device), Ok)?;
+    let mut ring = ring.map_or_else(|| Ring::unpinned(device), Ok)?;
+    if role == Role::Src {
+        ring.turn_for(total);
+    }
     // The cores see no runs where their own end is dense.
     let flat = Layout::Flat(total);
     let on_cores = if window.dense(role.other()).is_some() { &flat } else { window.layout };
