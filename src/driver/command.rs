@@ -122,10 +122,10 @@ pub(crate) enum Command<'a> {
 }
 
 /// Where a [`Command::Custom`] goes.
+#[cfg_attr(not(feature = "opencl"), allow(dead_code, reason = "only OpenCL takes both"))]
 pub(crate) struct Target<'a> {
     pub(crate) stream: RawStream,
     /// Room for the event of the last call, if a fence is wanted and that saves a command.
-    #[cfg_attr(not(feature = "opencl"), allow(dead_code, reason = "CUDA's calls make no event"))]
     pub(crate) event: Option<&'a mut usize>,
 }
 

@@ -104,6 +104,22 @@ fn gains_by_mapping([dst, src]: [Spot<'_>; 2], window: &Window<'_>) -> bool {
     }
 }
 
+/// Whether a short transfer, whose ordinary RAM has `role`, ends sooner by way of pinned memory.
+#[inline]
+fn gains_by_one_chunk(device: &Device, role: Role, window: &Window<'_>) -> bool {
+    let tuning = &device.tuning;
+    let replaces_many_writes = || {
+        matches!(window.layout, Layout::Parts(_))
+            && window.layout.runs() > tuning.few_runs
+            && window.len() <= tuning.brief
+            && device.slots[device.pinned_slot].info.kernel_reach
+    };
+    // A driver sends a short write with its command, but waits for each read into ordinary RAM.
+    !tuning.shares_ram
+        && window.len() < tuning.stage_from
+        && (role == Role::Dst || replaces_many_writes())
+}
+
 #[inline]
 fn across_link<'a>(
     on_device: Spot<'a>,
@@ -114,16 +130,8 @@ fn across_link<'a>(
     let tuning = &device.tuning;
     let pinned = on_host.is_pinned_for(device);
     let (flat, few_runs) = (window.flat().is_some(), layout.runs() <= tuning.few_runs);
-    if !pinned && !tuning.shares_ram && window.len() < tuning.stage_from {
-        // A driver sends a short write with its command, but waits for each read into ordinary RAM.
-        let one_launch = || {
-            matches!(layout, Layout::Parts(_))
-                && window.len() <= tuning.brief
-                && device.slots[device.pinned_slot].info.kernel_reach
-        };
-        if role == Role::Dst || (!flat && !few_runs && one_launch()) {
-            return Plan::Staged;
-        }
+    if !pinned && gains_by_one_chunk(device, role, window) {
+        return Plan::Staged;
     }
     // A driver overlaps its copy of one part with the upload of the last.
     let halved = u32::from(!flat && few_runs && role == Role::Src);
