@@ -25,8 +25,8 @@ use crate::{
 #[derive(Default)]
 pub(super) struct Readers(Mutex<BTreeMap<usize, (usize, usize)>>);
 
-/// The pauses before each try at an allocation, in milliseconds. NVIDIA's driver refuses
-/// now and then, with memory to spare, for as long as another thread's allocation or free lasts.
+/// The pauses before each try at an allocation, in milliseconds. While other threads allocate or
+/// free, NVIDIA's driver can refuse many times in a row, with memory to spare.
 const PAUSES: [u64; 7] = [0, 0, 1, 1, 2, 4, 8];
 
 struct Owner {

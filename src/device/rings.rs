@@ -111,8 +111,8 @@ impl<'a> Ring<'a> {
         Ok(Self { place: memory.place, len, source: Source::Unpinned(memory) })
     }
 
-    /// Starts the ring past the last download, for one of `total` bytes that then never wraps. A
-    /// copy engine slows to half on lines that a core has just read.
+    /// Starts the ring past the last download, if the next, of `total` bytes, fits there without
+    /// wrapping. A copy engine slows to half on lines that a core has just read.
     pub(crate) fn turn_for(&mut self, total: usize) {
         if let Source::Pinned(_, Some(pinned)) = &mut self.source {
             let start = if total <= self.len - pinned.used { pinned.used } else { 0 };

@@ -116,8 +116,8 @@ impl Timeline {
                 stream.as_ref().ok().and_then(|stream| self.start_on_device(&mut state, *stream)),
             );
         }
-        // Work that is likely to need its own fence takes it with its last command. On OpenCL a later one is
-        // a command of its own, which can land behind other queues' work.
+        // Work that is likely to need its own fence takes it with its last command. On OpenCL a
+        // later one is a command of its own, which can land behind other queues' work.
         let fenced = length == Length::Long && !follows_alike && !self.timed;
         let then = if fenced { Then::Fence { timed: false } } else { Then::Return };
         let (mut held, mut fence) = (AllHeld::new(), None);

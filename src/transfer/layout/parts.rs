@@ -208,7 +208,8 @@ impl Parts {
         (self.spans[role as usize], self.dense[role as usize]) = (0..start, true);
     }
 
-    /// Gives `each` the runs within a range of the packed order. The `packed` end is counted from its start.
+    /// Gives `each` the runs within a range of the packed order. The `packed` end is counted from
+    /// that range's start.
     #[inline(always)]
     pub(super) fn for_each_strip(
         &self,
