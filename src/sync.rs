@@ -4,12 +4,10 @@
 
 #[cfg(not(memdom_model))]
 use std as base;
-use std::{sync::PoisonError, time::Duration};
+use std::{cell::Cell, sync::PoisonError, time::Duration};
 
-pub(crate) use base::{
-    sync::{MutexGuard, atomic},
-    thread_local,
-};
+pub(crate) use base::sync::{MutexGuard, atomic};
+use crossbeam_utils::CachePadded;
 #[cfg(memdom_model)]
 use shuttle as base;
 
@@ -25,6 +23,36 @@ impl<T> Mutex<T> {
     pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Locks that addresses share, so that threads with different ones seldom meet.
+#[derive(Default)]
+pub(crate) struct Stripes<T>(Box<[CachePadded<Mutex<T>>; STRIPES]>);
+
+/// A prime, so that aligned addresses spread evenly.
+const STRIPES: usize = 31;
+
+impl<T> Stripes<T> {
+    #[inline]
+    pub(crate) fn lock(&self, address: usize) -> MutexGuard<'_, T> {
+        self.0[address % STRIPES].lock()
+    }
+}
+
+pub(crate) const SHARDS: usize = 16;
+
+/// A number below [`SHARDS`] that stays with this thread. Threads get them in turn.
+#[inline]
+pub(crate) fn own_shard() -> usize {
+    static THREADS: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(0);
+    // No destructor, so this works while a thread's other locals are being dropped.
+    base::thread_local!(static OWN: Cell<usize> = const { Cell::new(SHARDS) });
+    OWN.with(|own| {
+        if own.get() == SHARDS {
+            own.set(THREADS.fetch_add(1, atomic::Ordering::Relaxed) % SHARDS);
+        }
+        own.get()
+    })
 }
 
 #[derive(Debug, Default)]

@@ -7,7 +7,7 @@ use crate::{
     device::Link,
     gate::{self, Claims},
     profile,
-    transfer::{self, Recorder, Route},
+    transfer::{self, Bounce, Recorder, Route},
 };
 
 /// What an operation is, for errors and profiles.
@@ -36,10 +36,9 @@ pub(crate) enum Length {
 }
 
 /// Where a queue can carry an operation out.
-#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Placement {
-    /// On its stream, by [`Work::submit`].
-    Stream(Length),
+    /// On its stream, by [`Work::submit`], with any scratch memory that it would block without.
+    Stream(Length, Option<Box<Bounce>>),
     /// By [`Work::run`], which is quicker than handing it to another thread.
     Caller,
     /// By [`Work::run`], on its worker.

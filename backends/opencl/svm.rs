@@ -15,7 +15,7 @@ use super::{
 use crate::{
     Error, Kind, Result,
     driver::{Memory, Place},
-    sync::Mutex,
+    sync::Stripes,
 };
 
 /// The length and the number of readers of each allocation, by its address.
@@ -23,7 +23,7 @@ use crate::{
 /// An unmap names only an address, and NVIDIA's driver does not count the maps at one. So readers
 /// share one map, of the whole allocation. A writer is always alone.
 #[derive(Default)]
-pub(super) struct Readers(Mutex<BTreeMap<usize, (usize, usize)>>);
+pub(super) struct Readers(Stripes<BTreeMap<usize, (usize, usize)>>);
 
 /// The pauses before each try at an allocation, in milliseconds. While other threads allocate or
 /// free, NVIDIA's driver can refuse many times in a row, with memory to spare.
@@ -36,7 +36,7 @@ struct Owner {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.context.svm_readers.0.lock().remove(&self.address);
+        self.context.svm_readers.0.lock(self.address).remove(&self.address);
         loader().map(|cl| cl.clSVMFree(self.context.raw(), self.address as *mut c_void));
     }
 }
@@ -52,19 +52,18 @@ pub(super) fn allocate(context: &Arc<Context>, kind: Kind, len: usize) -> Result
     let Some(address) = PAUSES.into_iter().find_map(attempt) else {
         return Err(Error::out_of_memory("clSVMAlloc returned null"));
     };
-    context.svm_readers.0.lock().insert(address, (len, 0));
+    context.svm_readers.0.lock(address).insert(address, (len, 0));
     let owner = Box::new(Owner { context: context.clone(), address });
     Ok(Memory { place: Place::new(kind, address), zeroed: false, owner })
 }
 
 /// The caller keeps the maps and unmaps of one allocation apart.
 impl Readers {
-    fn of(&self, at: Place) -> (usize, usize) {
-        self.0.lock().get(&at.base).copied().unwrap_or_default()
-    }
-
-    fn set(&self, at: Place, readers: usize) {
-        self.0.lock().entry(at.base).and_modify(|(_, count)| *count = readers);
+    /// Changes the number of readers. Returns the length, and the number as it was.
+    fn count(&self, at: Place, by: isize) -> (usize, usize) {
+        let mut stripe = self.0.lock(at.base);
+        let Some((len, readers)) = stripe.get_mut(&at.base) else { return (0, 0) };
+        (*len, std::mem::replace(readers, readers.saturating_add_signed(by)))
     }
 
     pub(super) fn map(
@@ -86,22 +85,16 @@ impl Readers {
                 ptr::null_mut()
             ))
         };
-        if flags == CL_MAP_READ {
-            let (whole, readers) = self.of(at);
-            if readers == 0 {
-                map(Place { offset: 0, ..at }, whole)?;
-            }
-            self.set(at, readers + 1);
-        } else {
+        if flags != CL_MAP_READ {
             map(at, len)?;
+        } else if let (whole, 0) = self.count(at, 1) {
+            map(Place { offset: 0, ..at }, whole).inspect_err(|_| _ = self.count(at, -1))?;
         }
         Ok(at.address())
     }
 
     pub(super) fn unmap(&self, Enqueue { queue, event, .. }: Enqueue, at: Place) -> Result<()> {
-        let (_, readers) = self.of(at);
-        self.set(at, readers.saturating_sub(1));
-        let mapped = match readers {
+        let mapped = match self.count(at, -1).1 {
             0 => at,
             1 => Place { offset: 0, ..at },
             _ => return Ok(()),

@@ -2,17 +2,14 @@
 
 use std::sync::{Arc, OnceLock};
 
+use super::streams::IdleStreams;
 use crate::{
     DriverCode, Error, Result,
     driver::{Command, DeviceInfo, Driver, MapMode, Place, RawContext, RawStream, Then},
     kind::Api,
     process::{Alert, Generation},
-    sync::Mutex,
+    sync::Stripes,
 };
-
-const MOST_IDLE_STREAMS: usize = 32;
-/// A prime, so that aligned addresses spread evenly.
-const MAP_LOCKS: usize = 31;
 
 pub(crate) struct Link {
     /// The name of the device's plain domain.
@@ -21,10 +18,10 @@ pub(crate) struct Link {
     info: DeviceInfo,
     generation: Generation,
     lost: OnceLock<DriverCode>,
-    idle_streams: Mutex<Vec<RawStream>>,
+    idle_streams: IdleStreams,
     /// Keeps the map and unmap calls of one allocation apart. Two readers' maps can have one
     /// address, and PoCL 3.1 then lets the one's unmap free what the other's map is still using.
-    mapping: [Mutex<()>; MAP_LOCKS],
+    mapping: Stripes<()>,
 }
 
 impl Link {
@@ -34,7 +31,7 @@ impl Link {
             info: driver.info().clone(),
             generation: Generation::current(),
             lost: OnceLock::new(),
-            idle_streams: Mutex::default(),
+            idle_streams: IdleStreams::new(),
             mapping: Default::default(),
             driver,
         }
@@ -103,20 +100,17 @@ impl Link {
 
     #[inline]
     pub(crate) fn take_stream(&self) -> Result<RawStream> {
-        let idle = self.idle_streams.lock().pop();
+        let idle = self.idle_streams.take();
         idle.map_or_else(|| self.watch(self.driver.create_stream(false)), Ok)
     }
 
     /// The stream must come from [`Link::take_stream`], be empty, and not be used again.
     #[inline]
     pub(crate) unsafe fn return_stream(&self, stream: RawStream) {
-        let mut idle = self.idle_streams.lock();
-        if idle.len() < MOST_IDLE_STREAMS {
-            return idle.push(stream);
+        if !self.idle_streams.keep(stream) {
+            // SAFETY: the caller gives the stream up.
+            unsafe { self.driver.release_stream(stream) };
         }
-        drop(idle);
-        // SAFETY: the caller gives the stream up.
-        unsafe { self.driver.release_stream(stream) };
     }
 
     /// Waits until a live stream is empty, whatever failed on it before.
@@ -141,7 +135,7 @@ impl Link {
     /// The conditions of [`Driver`] apply.
     pub(crate) unsafe fn map(&self, at: Place, len: usize, mode: MapMode) -> Result<usize> {
         let stream = self.stream()?;
-        let _alone = self.mapping[at.base % MAP_LOCKS].lock();
+        let _alone = self.mapping.lock(at.base);
         // SAFETY: the caller's condition.
         self.watch(unsafe { self.driver.map(stream.raw, at, len, mode) })
     }
@@ -149,7 +143,7 @@ impl Link {
     /// Ends a map made by [`Link::map`], whose address must not be used again.
     pub(crate) unsafe fn unmap(&self, at: Place, address: usize) -> Result<()> {
         let unmapped = self.stream().and_then(|stream| {
-            let _alone = self.mapping[at.base % MAP_LOCKS].lock();
+            let _alone = self.mapping.lock(at.base);
             // SAFETY: the caller's condition.
             unsafe { self.driver.submit(stream.raw, Command::Unmap { at, address }, Then::Wait) }
         });
@@ -163,7 +157,7 @@ impl Drop for Link {
         if !self.is_loaded() {
             return std::mem::forget(self.driver.clone());
         }
-        for stream in self.idle_streams.lock().drain(..) {
+        while let Some(stream) = self.idle_streams.take() {
             // SAFETY: an idle stream is live, and nobody else has it.
             unsafe { self.driver.release_stream(stream) };
         }

@@ -4,6 +4,7 @@ pub(crate) mod discover;
 mod fence;
 mod link;
 mod rings;
+mod streams;
 mod tuning;
 
 use std::{ops::Deref, sync::Arc};
@@ -48,6 +49,7 @@ pub(crate) struct Device {
     /// A driver's free may wait for the whole device, so it gets a thread of its own.
     janitor: Option<Arc<Timeline>>,
     chores: PerProcess<Arc<Timeline>>,
+    unpins: PerProcess<Arc<Timeline>>,
     returns: PerProcess<Arc<Timeline>>,
 }
 
@@ -103,6 +105,7 @@ impl Device {
             plain_scratch: pool(&kinds[0]),
             pinned_scratch,
             chores: PerProcess::new(),
+            unpins: PerProcess::new(),
             returns: PerProcess::new(),
             pinned_slot,
             janitor,
@@ -165,7 +168,7 @@ impl Device {
     /// How much of a copy of `len` bytes should go through plain scratch memory at a time. Once
     /// that runs short it is less, so that there is some for all.
     pub(crate) fn bounce_for(&self, len: usize) -> usize {
-        let (full, small) = (self.tuning.bounce, self.tuning.bounce.div_ceil(4));
+        let (full, small) = (self.tuning.bounce, self.tuning.smallest_bounce());
         let is_short = || {
             let Stats { in_use, limit, .. } = self.plain_scratch.stats();
             limit.is_some_and(|limit| in_use + len.min(full) > limit / 4 * 3)
@@ -208,6 +211,12 @@ impl Device {
         self.chores.get_or_init(|| Timeline::new(&self.link, false))
     }
 
+    /// A queue for imports that are dropped. Their owners' destructors run on it, and may create,
+    /// which can wait for the janitor.
+    pub(crate) fn unpins(&self) -> &Arc<Timeline> {
+        self.unpins.get_or_init(|| Timeline::new(&self.link, false))
+    }
+
     /// A queue for memory that other libraries give back. Users can stall it, and their deleters
     /// run on it, so nothing else may need it.
     #[cfg(all(feature = "dlpack", feature = "cuda"))]
@@ -218,7 +227,8 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        let queues = [self.chores.get(), self.returns.get(), self.janitor.as_ref()];
+        let queues =
+            [self.chores.get(), self.unpins.get(), self.returns.get(), self.janitor.as_ref()];
         queues.into_iter().flatten().for_each(Timeline::close);
     }
 }

@@ -108,6 +108,11 @@ impl Tuning {
         self.detach_up_to / 4 * 3
     }
 
+    /// What `bounce` shrinks to when scratch memory runs short.
+    pub(crate) fn smallest_bounce(&self) -> usize {
+        self.bounce.div_ceil(4)
+    }
+
     /// The length of a copy that takes as long as a map and its unmap.
     pub(crate) fn map_cost(&self) -> usize {
         self.few_runs.saturating_mul(32 << 10).min(self.map_from)

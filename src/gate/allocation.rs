@@ -44,6 +44,8 @@ pub(crate) struct Allocation {
     pieces: AtomicUsize,
     attention: AtomicU8,
     block: AtomicCell<Option<Block>>,
+    /// In place of a block: somebody else's memory, which dropping gives back to them.
+    adopted: AtomicCell<Option<Box<Memory>>>,
     /// The bytes that were yet to be zeroed at the start.
     stale: Range<usize>,
     /// Made on first need, which keeps creating and dropping quick.
@@ -71,6 +73,7 @@ impl Allocation {
             pieces: AtomicUsize::new(1),
             attention: AtomicU8::new(if stale.is_empty() { 0 } else { LEDGER_BUSY }),
             block: AtomicCell::new(block),
+            adopted: AtomicCell::new(None),
             stale,
             records: OnceLock::new(),
         })
@@ -79,7 +82,7 @@ impl Allocation {
     /// Has one piece, of somebody else's memory.
     pub(crate) fn adopt(domain: &Domain, memory: Memory, len: usize) -> Arc<Self> {
         let allocation = Self::new(domain, None, (memory.place, len, ALIGNMENT), 0..0);
-        allocation.ledger().adopted = Some(memory);
+        allocation.adopted.store(Some(Box::new(memory)));
         allocation
     }
 
@@ -254,8 +257,10 @@ impl Allocation {
     /// Takes back adopted memory whose owner is an `O`. The caller holds the only piece, has passed
     /// the gate to have all of it to itself, and uses it no more.
     pub(crate) unsafe fn take_owner<O: 'static>(&self) -> Option<O> {
-        let memory = self.ledger().adopted.take_if(|memory| memory.owner.is::<O>())?;
-        memory.owner.downcast().ok().map(|owner| *owner)
+        let mut adopted = self.adopted.take();
+        let memory = adopted.take_if(|memory| memory.owner.is::<O>());
+        self.adopted.store(adopted);
+        memory?.owner.downcast().ok().map(|owner| *owner)
     }
 
     /// Counts one more piece. The caller holds a piece exclusively, so no guard of it is alive.
@@ -274,31 +279,30 @@ impl Allocation {
         if self.is_shared() && self.pieces.fetch_sub(1, Ordering::AcqRel) > 1 {
             return;
         }
-        match self.records.get() {
-            Some(_) => self.release_after_work(),
-            None => self
-                .block
-                .take()
-                .into_iter()
-                .for_each(|block| self.domain.slot().pool.give_back(block)),
+        match self.block.take() {
+            Some(block) if self.records.get().is_none() => self.domain.slot().pool.give_back(block),
+            block => self.release_after_work(block),
         }
     }
 
-    fn release_after_work(&self) {
-        let mut ledger = self.ledger();
-        _ = ledger.close_maps(self, |_| true);
-        let (block, adopted) = (self.block.take(), ledger.adopted.take());
-        if !ledger.loans.is_empty() || !self.domain.device().link.is_loaded() {
+    fn release_after_work(&self, block: Option<Block>) {
+        let (mut work, mut on_loan) = (Vec::new(), false);
+        if let Some(records) = self.records.get() {
+            let mut ledger = records.ledger.lock();
+            _ = ledger.close_maps(self, |_| true);
+            (work, on_loan) = (ledger.hazards.take_unfinished(), !ledger.loans.is_empty());
+        }
+        let adopted = self.adopted.take();
+        if on_loan || !self.domain.device().link.is_loaded() {
             // A forgotten guard's stream may use the memory still, or a fork has ended its driver.
             return std::mem::forget((block, adopted));
         }
-        let work = ledger.hazards.take_unfinished();
-        drop(ledger);
 
         let pool = &self.domain.slot().pool;
         match block {
             Some(block) if work.is_empty() => pool.give_back(block),
             Some(block) => pool.give_back_after(block, &work),
+            None if work.is_empty() => drop(adopted),
             None => {
                 let adopted = Arc::new(adopted);
                 for mark in work {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Access, Allocation, Claim, Loan, Zero, hazards::Hazards, ranges::Ranges};
-use crate::{Result, driver::Memory};
+use crate::Result;
 
 /// Past these, the rest is zeroed at once, so that later accesses find nothing pending.
 const MOST_UNZEROED_RANGES: usize = 16;
@@ -20,8 +20,6 @@ pub(super) struct OpenMap {
 
 #[derive(Default)]
 pub(super) struct Ledger {
-    /// Somebody else's memory, which dropping gives back to them.
-    pub(super) adopted: Option<Memory>,
     /// Bytes that must read as zero, and hold something else. No work is in flight on them.
     unzeroed: Ranges<()>,
     small_visits: u8,

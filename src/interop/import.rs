@@ -1,14 +1,10 @@
 //! The caller's own host memory, as a device's memory.
 
-use std::sync::Arc;
-
 use super::{adopt, host::Owned};
 use crate::{
     Domain, Error, Kind, MemoryHandle, Result,
-    device::Link,
     driver::{ALIGNMENT, Memory},
     handle::Piece,
-    queue::Timeline,
 };
 
 /// What OpenCL drivers that work in host RAM ask of memory that they are to use in place.
@@ -19,7 +15,7 @@ const CACHE_LINE: usize = 64;
 struct Registered {
     memory: Memory,
     owned: Owned,
-    link: Arc<Link>,
+    domain: Domain,
 }
 
 impl Registered {
@@ -41,7 +37,7 @@ impl Drop for Registered {
         if self.memory.place.kind == Kind::OpenCl {
             // Only a map obliges the driver to put what it wrote into the owner's bytes.
             // SAFETY: the buffer is live, and all work on it has ended.
-            _ = unsafe { self.link.publish(self.memory.place, self.owned.len) };
+            _ = unsafe { self.domain.device().link.publish(self.memory.place, self.owned.len) };
         }
     }
 }
@@ -52,9 +48,7 @@ struct Pinned(Option<Registered>);
 impl Drop for Pinned {
     fn drop(&mut self) {
         if let Some(registered) = self.0.take() {
-            let elsewhere = Timeline::new(&registered.link, false);
-            elsewhere.dispose(registered);
-            elsewhere.close();
+            registered.domain.device().unpins().clone().dispose(registered);
         }
     }
 }
@@ -94,7 +88,7 @@ impl Domain {
             return Ok(Imported { handle: owned.into_handle(self), copied: false });
         }
         if let Some(memory) = self.register(&owned).map_err(|error| self.blame("import", error))? {
-            let registered = Registered { memory, owned, link: self.device().link.clone() };
+            let registered = Registered { memory, owned, domain: self.clone() };
             return Ok(Imported { handle: registered.into_handle(self), copied: false });
         }
         let mut handle = self.create_as("import", owned.len, ALIGNMENT)?;

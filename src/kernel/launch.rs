@@ -203,7 +203,7 @@ impl Work for Launch {
         // A fence costs about as much as a small launch, so small ones share theirs.
         let brief = self.shape.count() <= self.kernel.domain().device().tuning.brief;
         let length = if brief { Length::Brief } else { Length::Long };
-        if on_stream { Placement::Stream(length) } else { Placement::Worker }
+        if on_stream { Placement::Stream(length, None) } else { Placement::Worker }
     }
 
     #[inline]

@@ -3,11 +3,7 @@
 //! A warm create or drop locks only its thread's shard, and writes no shared counter. The figures
 //! stay exact because each shard spends credit that an [`Audit`] of all shards gave it.
 
-use std::{
-    cell::Cell,
-    collections::{HashMap, VecDeque},
-    sync::atomic::{AtomicUsize, Ordering},
-};
+use std::collections::{HashMap, VecDeque};
 
 use crossbeam_utils::CachePadded;
 
@@ -17,10 +13,8 @@ use crate::{
     driver::Memory,
     process::Generation,
     queue::Mark,
-    sync::{Mutex, MutexGuard},
+    sync::{Mutex, MutexGuard, SHARDS, own_shard},
 };
-
-const SHARDS: usize = 16;
 
 #[derive(Default)]
 struct Shard {
@@ -50,19 +44,6 @@ struct Totals {
 pub(super) struct Accounts {
     totals: Mutex<Totals>,
     shards: [CachePadded<Mutex<Shard>>; SHARDS],
-}
-
-#[inline]
-fn own_shard() -> usize {
-    static THREADS: AtomicUsize = AtomicUsize::new(0);
-    // No destructor, so this works while a thread's other locals are being dropped.
-    crate::sync::thread_local!(static OWN: Cell<usize> = const { Cell::new(SHARDS) });
-    OWN.with(|own| {
-        if own.get() == SHARDS {
-            own.set(THREADS.fetch_add(1, Ordering::Relaxed) % SHARDS);
-        }
-        own.get()
-    })
 }
 
 impl Shard {

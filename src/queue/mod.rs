@@ -80,8 +80,10 @@ impl Queue {
         after: Dependencies,
     ) -> Result<Event> {
         let timeline = &self.timeline;
-        if timeline.adopted && !matches!(work.placement(&timeline.link), Placement::Stream(_)) {
-            // The host's part must follow the user's own work on the stream too.
+        if timeline.adopted && !matches!(work.placement(&timeline.link), Placement::Stream(_, None))
+        {
+            // The host's part must follow the user's own work on the stream too. Work that needs
+            // scratch memory becomes the host's if that is gone by then.
             timeline.submit(Barrier, Dependencies::new()).map_err(|error| work.blame(error))?;
         }
         timeline.submit(work, after)
@@ -233,7 +235,7 @@ impl Work for Barrier {
         if link.info().api == Api::Host {
             Placement::Caller
         } else {
-            Placement::Stream(Length::Brief)
+            Placement::Stream(Length::Brief, None)
         }
     }
 

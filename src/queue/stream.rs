@@ -14,7 +14,7 @@ use crate::{
     driver::{Command, RawStream, Then},
     gate::{self, Claim, Dependencies},
     sync::{MutexGuard, atomic::Ordering},
-    transfer::{AllHeld, Recorder},
+    transfer::{AllHeld, Bounce, Recorder},
     work::{Length, Work},
 };
 
@@ -80,7 +80,7 @@ impl Timeline {
         work: &(impl Work + ?Sized),
         claims: &[Claim<'_>],
         fences: &[Arc<Fence>],
-        length: Length,
+        (length, reserved): (Length, Option<Box<Bounce>>),
         ticket: &mut Ticket,
     ) {
         let number = ticket.number;
@@ -128,6 +128,7 @@ impl Timeline {
                     // SAFETY: the stream is this timeline's, and `held` goes into the flight.
                     let mut recorder =
                         unsafe { Recorder::new(&self.link, stream, then, &mut held) };
+                    recorder.reserved = reserved;
                     // SAFETY: the gate has admitted the claims, and the stream waits for the rest.
                     let submitted = unsafe { work.submit(&mut recorder) }
                         .and_then(|()| recorder.finish().map(|made| fence = made));

@@ -81,24 +81,25 @@ impl Timeline {
             }
         }
         let placement = work.placement(&self.link);
-        if let Placement::Stream(length) = placement
+        let by_caller = matches!(placement, Placement::Caller);
+        if let Placement::Stream(length, reserved) = placement
             && let Some(fences) = self.fences_for(&after)
             && let state = self.state.lock()
             && state.deferred == 0
             && !state.is_draining()
             && self.has_room_for(mark.number)
         {
-            self.put_on_stream(state, &work, &claims, &fences, length, &mut ticket);
+            self.put_on_stream(state, &work, &claims, &fences, (length, reserved), &mut ticket);
             drop(issued);
             self.retire_now_and_then(mark.number);
             return Event { mark, outcome: ticket.outcome };
         }
         let mut has_ended =
             |timeline: &Self, number| timeline.poll_under_lock(number, &mut due).unwrap_or(false);
-        let ready = (placement == Placement::Caller || work.borrows())
+        let ready = (by_caller || work.borrows())
             && has_ended(self, mark.number - 1)
             && after.iter().all(|earlier| has_ended(&earlier.timeline, earlier.number));
-        if ready && placement == Placement::Caller {
+        if ready && by_caller {
             let outcome = self.run(&work, &claims, &mut ticket);
             let mut state = self.state.lock();
             ticket.note(&mut state, outcome);
@@ -161,7 +162,7 @@ impl Timeline {
             return;
         }
         let mut fences = self.fences_for(&after);
-        if fences.is_none() || !matches!(placement, Placement::Stream(_)) {
+        if fences.is_none() || !matches!(placement, Placement::Stream(..)) {
             // Its own predecessors come first, so that their callbacks are not kept waiting.
             self.land_until(number - 1, patience);
             for earlier in &after {
@@ -171,7 +172,7 @@ impl Timeline {
             fences = Some(Fences::new());
         }
         let claims = work.claims();
-        if let (Placement::Stream(length), Some(fences)) = (placement, fences) {
+        if let (Placement::Stream(length, reserved), Some(fences)) = (placement, fences) {
             if !self.has_room_for(number) {
                 let half_way = number.saturating_sub(DEEPEST_STREAM / 2);
                 self.land_until(half_way.max(self.ran_short.load(Ordering::Relaxed)), patience);
@@ -182,7 +183,7 @@ impl Timeline {
             }
             let mut state = self.state.lock();
             state.deferred -= 1;
-            self.put_on_stream(state, &*work, &claims, &fences, length, &mut ticket);
+            self.put_on_stream(state, &*work, &claims, &fences, (length, reserved), &mut ticket);
             return self.retire_now_and_then(number);
         }
         let outcome = self.run(&*work, &claims, &mut ticket);

@@ -31,6 +31,11 @@ impl Interceptor for Defect {
             _ => command,
         }
     }
+
+    /// New memory mostly holds zeros, which would hide a defect that recycled memory shows.
+    fn poison(&self) -> Option<u8> {
+        Some(0xA5)
+    }
 }
 
 impl Sandbox {

@@ -5,7 +5,8 @@ use std::{any::Any, sync::Arc, time::Duration};
 use crate::{
     Kind, Result,
     driver::{
-        Command, DeviceInfo, Driver, MapMode, Memory, Place, RawContext, RawFence, RawStream, Then,
+        Command, DeviceInfo, Driver, HostAccess, KindInfo, MapMode, Memory, Place, RawContext,
+        RawFence, RawStream, Then,
     },
 };
 
@@ -39,6 +40,11 @@ pub(crate) trait Interceptor: Send + Sync {
         memory
     }
 
+    /// The byte that the start of each new allocation is filled with, if any.
+    fn poison(&self) -> Option<u8> {
+        None
+    }
+
     /// May say `true` only where the peer is another sandbox of the same device.
     fn reaches(&self, real: bool) -> bool {
         real
@@ -48,6 +54,29 @@ pub(crate) trait Interceptor: Send + Sync {
 pub(super) struct Interposed<I> {
     pub(super) inner: Arc<dyn Driver>,
     pub(super) interceptor: I,
+}
+
+/// Every driver takes a fill of this size in one command.
+const MOST_POISONED: usize = 1 << 30;
+
+impl<I> Interposed<I> {
+    /// Fills `len` bytes that nothing else uses, unseen by the interceptor.
+    unsafe fn fill(&self, dst: Place, len: usize, byte: u8) -> Result<()> {
+        let is_resident =
+            |info: &KindInfo| info.kind == dst.kind && info.host == HostAccess::Resident;
+        // SAFETY: the caller's condition, and the stream is released once it is empty.
+        unsafe {
+            if self.inner.info().kinds.iter().any(is_resident) {
+                dst.pointer::<u8>().write_bytes(byte, len);
+                return Ok(());
+            }
+            let stream = self.inner.create_stream(false)?;
+            let filled =
+                self.inner.submit(stream, Command::Fill { dst, len, pattern: &[byte] }, Then::Wait);
+            self.inner.release_stream(stream);
+            filled.map(drop)
+        }
+    }
 }
 
 /// Passes on an `unsafe` call whose conditions are the caller's.
@@ -72,7 +101,13 @@ impl<I: Interceptor> Driver for Interposed<I> {
     }
 
     fn allocate(&self, kind: Kind, len: usize) -> Result<Memory> {
-        let memory = self.interceptor.around(Call::Allocate, || self.inner.allocate(kind, len))?;
+        let mut memory =
+            self.interceptor.around(Call::Allocate, || self.inner.allocate(kind, len))?;
+        if let Some(byte) = self.interceptor.poison() {
+            memory.zeroed = false;
+            // SAFETY: the memory is new, and at least that long.
+            unsafe { self.fill(memory.place, len.min(MOST_POISONED), byte) }?;
+        }
         Ok(self.interceptor.allocated(memory))
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    End, Recorder, Route, direct,
+    Bounce, End, Recorder, Route, direct,
     end::Spot,
     layout::{Layout, Role, Window},
     native,
@@ -103,13 +103,19 @@ impl Transfer {
         self.spots().iter().all(Spot::is_resident)
     }
 
-    /// Whether an overlap would find no room on the device, and so wait as it is submitted.
+    /// On the stream, unless it would have to pass through ordinary RAM, and so wait there.
     #[inline]
-    fn lacks_bounce(&self, [dst, src]: [Spot<'_>; 2], device: &Device) -> bool {
-        let len = self.layout.bytes();
-        let gap = dst.distance_from(&src).map(isize::unsigned_abs).filter(|&gap| gap < len);
-        gap.and_then(|gap| native::bounce_for_shift(device, len, gap))
-            .is_some_and(|size| device.plain_scratch(size).is_err())
+    fn place_natively(&self, ends: [Spot<'_>; 2], device: &Device) -> Placement {
+        let (len, length) = (self.layout.bytes(), self.length(ends));
+        match ends[0].distance_from(&ends[1]).filter(|_| matches!(self.layout, Layout::Flat(_))) {
+            Some(distance) if Bounce::is_needed(device, len, distance.unsigned_abs()) => {
+                Bounce::take(device, ends, len).map_or(Placement::Worker, |room| {
+                    Placement::Stream(length, Some(Box::new(room)))
+                })
+            }
+            None if native::goes_by_host(device, ends) => Placement::Worker,
+            _ => Placement::Stream(length, None),
+        }
     }
 
     /// Pinned memory of the handle's device, if that lets a stream take the transfer.
@@ -186,19 +192,17 @@ impl Work for Transfer {
     #[inline]
     fn placement(&self, link: &Link) -> Placement {
         let spots = self.spots();
-        let length = self.length(spots);
         match route::plan(spots, &self.layout.whole()) {
             _ if self.via.is_some() => Placement::Worker,
             Plan::Native(device)
-                if !self.lacks_bounce(spots, device)
-                    && std::ptr::eq(&*device.link, link)
+                if std::ptr::eq(&*device.link, link)
                     && [Role::Dst, Role::Src].iter().all(|&role| {
                         self.ends[role as usize].suits_stream(link, role, &device.tuning)
                     }) =>
             {
-                Placement::Stream(length)
+                self.place_natively(spots, device)
             }
-            Plan::Direct if length == Length::Brief => Placement::Caller,
+            Plan::Direct if self.length(spots) == Length::Brief => Placement::Caller,
             _ => Placement::Worker,
         }
     }

@@ -147,7 +147,7 @@ impl<P: AsRef<[u8]>> Work for Fill<P> {
         let dst = self.dst.spot();
         let length = dst.device.tuning.length(self.layout.cost(), !dst.is_resident());
         match self.is_by_host() {
-            false if self.dst.belongs_to(link) => Placement::Stream(length),
+            false if self.dst.belongs_to(link) => Placement::Stream(length, None),
             true if length == Length::Brief && dst.is_resident() => Placement::Caller,
             _ => Placement::Worker,
         }
@@ -219,7 +219,7 @@ pub(crate) fn zero_now(allocation: &Arc<Allocation>, range: Range<usize>) -> Res
 pub(crate) fn zero_soon(allocation: &Arc<Allocation>, range: Range<usize>) -> Result<Option<Mark>> {
     let device = allocation.domain.device();
     let work = zeroing(allocation, range.clone());
-    if work.placement(&device.link) == Placement::Caller {
+    if let Placement::Caller = work.placement(&device.link) {
         return zero_now(allocation, range);
     }
     Ok(Some(device.chores().submit_cleared(work)))

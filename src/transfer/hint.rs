@@ -54,7 +54,7 @@ impl Work for Hint {
 
     fn placement(&self, link: &Link) -> Placement {
         match self.has_driver() {
-            true if self.at.belongs_to(link) => Placement::Stream(self.length()),
+            true if self.at.belongs_to(link) => Placement::Stream(self.length(), None),
             true => Placement::Worker,
             false => Placement::Caller,
         }

@@ -23,6 +23,7 @@ pub(crate) use end::End;
 pub(crate) use file::{Direction, FileTransfer};
 pub(crate) use fill::{Fill, zero_now, zero_soon};
 pub(crate) use hint::{Hint, HintKind};
+pub(crate) use native::Bounce;
 pub(crate) use recorder::{AllHeld, Held, Recorder};
 pub use route::Route;
 pub(crate) use route::route_between;

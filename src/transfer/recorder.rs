@@ -2,7 +2,7 @@
 
 use std::{any::Any, sync::Arc};
 
-use super::end::Spot;
+use super::{Bounce, end::Spot};
 use crate::{
     Result,
     backends::host::pages,
@@ -24,6 +24,8 @@ pub(crate) struct Recorder<'a> {
     /// Set while the last command carried `then` itself, with the fence that this gave.
     concluded: Option<Option<Fence>>,
     ran_short: bool,
+    /// What the work's placement set aside for it.
+    pub(crate) reserved: Option<Box<Bounce>>,
 }
 
 impl<'a> Recorder<'a> {
@@ -37,7 +39,7 @@ impl<'a> Recorder<'a> {
     ) -> Self {
         // With no command, there is nothing to set going.
         let concluded = (then == Then::Return).then_some(None);
-        Self { link, stream, then, held, concluded, ran_short: false }
+        Self { link, stream, then, held, concluded, ran_short: false, reserved: None }
     }
 
     /// Records on a stream of its own, and waits for it, after an error too.
@@ -114,7 +116,12 @@ impl<'a> Recorder<'a> {
         self.ran_short
     }
 
-    fn keep<'d>(&mut self, device: &'d Device, slot: usize, scratch: Scratch) -> Spot<'d> {
+    pub(super) fn keep<'d>(
+        &mut self,
+        device: &'d Device,
+        slot: usize,
+        scratch: Scratch,
+    ) -> Spot<'d> {
         let spot = Spot::in_slot(device, slot, scratch.place());
         self.held.push(Arc::new(scratch));
         spot

@@ -7,7 +7,7 @@ use memdom::{
 };
 use proptest::{strategy::ValueTree, test_runner::TestRunner};
 
-use crate::support::{Outcome, case, devices, skipped};
+use crate::support::{Outcome, case, devices, in_domains, skipped};
 
 fn with_defect(domain: &Domain, defect: Defect) -> Domain {
     // SAFETY: the tests only compare what they read.
@@ -27,10 +27,7 @@ fn is_caught(domain: &Domain, defect: Defect) -> Outcome {
     // What the other two leave behind is whatever the memory held, which a replay cannot repeat.
     if defect == Defect::WrongOffset {
         assert!(failure.calls.len() <= 12, "it did not shrink: {failure}");
-        // Beside zeros, the byte before may be one that an earlier case left in a recycled block.
-        let may_be_stale = failure.problem.ends_with("not 0x00");
-        let fails_again = Harness::new(&faulty).run(&failure.case).is_err();
-        assert!(fails_again || may_be_stale, "the case passes: {failure}");
+        assert!(Harness::new(&faulty).run(&failure.case).is_err(), "the case passes: {failure}");
         assert!(replay(&faulty).check().is_err(), "the seed passes: {failure}");
     }
     Ok(())
@@ -41,6 +38,14 @@ fn witness_sees_past_a_wrong_read(domain: &Domain) -> Outcome {
     let tail = handle.split_off(1)?;
     assert_eq!(tail.to_vec()?, b"abc");
     assert_eq!(witness(&tail)?, b"bcd");
+    Ok(())
+}
+
+fn new_memory_does_not_hide_skipped_zeroing(domain: &Domain) -> Outcome {
+    // SAFETY: the test only compares what it reads.
+    let sandbox = unsafe { Sandbox::new(domain).plant(Defect::SkippedZeroing) };
+    let faulty = sandbox.tune(|tuning| tuning.shares_ram = false).open();
+    assert_eq!(faulty.create(100)?.to_vec()?, [0xA5; 100]);
     Ok(())
 }
 
@@ -78,22 +83,34 @@ pub fn trials() -> Vec<Trial> {
         case("can_fail::difference_names_domain_and_offset", difference_names_domain_and_offset),
         case("can_fail::strategy_serves_another_runner", strategy_serves_another_runner),
     ];
-    let devices = devices();
-    if devices.is_empty() {
+    if devices().is_empty() {
         trials.push(skipped(
             "can_fail::planted",
             "defects are planted in a driver, and none is here",
         ));
     }
-    for domain in devices {
+    for domain in devices() {
         for defect in [Defect::WrongOffset, Defect::DroppedLastChunk, Defect::SkippedZeroing] {
             let domain = domain.clone();
             trials.push(case(format!("can_fail::{defect:?}::{domain}"), move || {
                 is_caught(&domain, defect)
             }));
         }
-        let name = format!("can_fail::witness_sees_past_a_wrong_read::{domain}");
-        trials.push(case(name, move || witness_sees_past_a_wrong_read(&domain)));
     }
-    trials
+    [
+        trials,
+        in_domains(
+            "can_fail::witness_sees_past_a_wrong_read",
+            devices(),
+            witness_sees_past_a_wrong_read,
+        ),
+        in_domains(
+            "can_fail::new_memory_does_not_hide_skipped_zeroing",
+            devices(),
+            new_memory_does_not_hide_skipped_zeroing,
+        ),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }

@@ -87,7 +87,7 @@ impl Work for Point {
     }
 
     fn placement(&self, _: &Link) -> Placement {
-        Placement::Stream(if self.bracket.is_some() { Length::Brief } else { Length::Long })
+        Placement::Stream(if self.bracket.is_some() { Length::Brief } else { Length::Long }, None)
     }
 
     fn has_sequel(&self) -> bool {

@@ -49,24 +49,27 @@ pub(super) unsafe fn import(
         DLDeviceType::CUDAMANAGED => plain.with_kind(Kind::CudaManaged)?,
         _ => plain,
     };
-    if len > 0 {
-        check_reach(&domain, address)?;
-    }
-    // SAFETY: the caller's conditions, and the legacy stream lives as long as its context.
-    let (handle, timeline) = unsafe {
-        (
-            adopt(&domain, address, len, owner),
-            shared_timeline(&domain, LEGACY_STREAM, || Arc::new(())),
-        )
+    let is_ready = {
+        let _entered = enter(&domain.device().link)?;
+        if len > 0 {
+            check_reach(&domain, address)?;
+        }
+        // SAFETY: the context is current. A failure shows again when the point is placed.
+        unsafe { cu!(cuStreamQuery(LEGACY_STREAM.0 as _)) }.is_ok()
     };
-    Point::on(handle.piece(), true).place(&timeline)?;
+    // SAFETY: the caller's conditions.
+    let handle = unsafe { adopt(&domain, address, len, owner) };
+    if !is_ready {
+        // SAFETY: the legacy stream lives as long as its context.
+        let timeline = unsafe { shared_timeline(&domain, LEGACY_STREAM, || Arc::new(())) };
+        Point::on(handle.piece(), true).place(&timeline)?;
+    }
     Ok(handle)
 }
 
-/// Refuses an address that the primary context would fault on.
+/// Refuses an address that the primary context, which is current, would fault on.
 fn check_reach(domain: &Domain, address: usize) -> Result<()> {
-    let link = &domain.device().link;
-    let (_entered, ours) = (enter(link)?, context_of(link)?.0);
+    let ours = context_of(&domain.device().link)?.0;
     let mut names = [
         Attribute::CU_POINTER_ATTRIBUTE_CONTEXT,
         Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE,

@@ -4,22 +4,25 @@ use dlpark::{
     TensorRef,
     ffi::{DLDataType, DLDataTypeCode},
 };
+use smallvec::SmallVec;
 
 use crate::{Error, Result};
 
 /// Saturates, which only an empty shape or one that is refused for its size can make it do.
 pub(super) fn row_major(shape: &[usize]) -> Vec<usize> {
-    let (mut strides, mut step) = (vec![0; shape.len()], 1usize);
-    for (stride, &items) in strides.iter_mut().zip(shape).rev() {
-        (*stride, step) = (step, step.saturating_mul(items.max(1)));
+    let (mut strides, mut step) = (shape.to_vec(), 1usize);
+    for axis in strides.iter_mut().rev() {
+        (*axis, step) = (step, step.saturating_mul((*axis).max(1)));
     }
     strides
 }
 
 /// The shape and strides of a producer's tensor.
 pub(super) fn of(tensor: &TensorRef<'_>) -> Result<(Vec<usize>, Vec<usize>)> {
-    let shape: Result<Vec<usize>, _> = tensor.shape().iter().map(|&n| n.try_into()).collect();
-    let shape = shape.map_err(|_| Error::invalid("the shape is out of range"))?;
+    let mut shape = Vec::with_capacity(tensor.shape().len());
+    for &items in tensor.shape() {
+        shape.push(items.try_into().map_err(|_| Error::invalid("the shape is out of range"))?);
+    }
     let mut strides = row_major(&shape);
     // Producers give any stride at all to an axis that is never stepped along.
     if let Some(theirs) = tensor.strides().filter(|_| tensor.num_elements() > 0) {
@@ -49,7 +52,8 @@ pub(super) fn dense_size(dtype: DLDataType, shape: &[usize], strides: &[usize]) 
     let total = shape.iter().try_fold(bits, |bits, &items| bits.checked_mul(items));
     let total = total.ok_or_else(|| Error::invalid(format!("the shape {shape:?} overflows")))?;
 
-    let mut axes: Vec<_> = strides.iter().zip(shape).filter(|&(_, &items)| items > 1).collect();
+    let mut axes = SmallVec::<[_; 8]>::new();
+    axes.extend(strides.iter().zip(shape).filter(|&(_, &items)| items > 1));
     axes.sort_unstable();
     let covered =
         axes.iter().try_fold(1, |step, &(&stride, items)| (stride == step).then(|| step * items));

@@ -194,7 +194,7 @@ impl Work for Burden {
     }
 
     fn placement(&self, _: &Link) -> Placement {
-        Placement::Stream(Length::Long)
+        Placement::Stream(Length::Long, None)
     }
 
     unsafe fn submit(&self, recorder: &mut Recorder<'_>) -> Result<()> {

@@ -2,8 +2,11 @@
 
 mod fill;
 mod kernels;
+mod shift;
 
 pub(super) use fill::fill;
+pub(crate) use shift::Bounce;
+use shift::shift;
 
 use super::{
     Recorder,
@@ -39,6 +42,13 @@ pub(super) unsafe fn copy(
 
 fn kernels_reach(device: &Device, ends: &[Spot<'_>]) -> bool {
     ends.iter().all(|end| end.is_reached_by_kernels_of(device)) && device.has_helpers()
+}
+
+/// Whether neither the driver nor a kernel joins two ends on the device, so that the host must.
+#[inline]
+pub(super) fn goes_by_host(device: &Device, ends: [Spot<'_>; 2]) -> bool {
+    let [dst, src] = ends.map(|end| end.place_for(device).kind);
+    dst != src && !device.link.driver().copies(dst, src) && !kernels_reach(device, &ends)
 }
 
 /// The driver's own copy, if it has one for these ends and is good at it.
@@ -107,40 +117,6 @@ unsafe fn bounce(
         }
     }
     Ok(())
-}
-
-/// The scratch memory that a shift goes through, unless it takes fewer commands without.
-pub(super) fn bounce_for_shift(device: &Device, len: usize, gap: usize) -> Option<usize> {
-    Some(device.bounce_for(len)).filter(|size| (1..size.div_ceil(2)).contains(&gap))
-}
-
-/// A `memmove`: chunks go in the order that reads each byte before it is overwritten.
-unsafe fn shift(
-    recorder: &mut Recorder<'_>,
-    device: &Device,
-    ends: [Spot<'_>; 2],
-    len: usize,
-    distance: isize,
-) -> Result<()> {
-    let (gap, backwards) = (distance.unsigned_abs(), distance > 0);
-    if gap == 0 {
-        return Ok(());
-    }
-    let Some(size) = bounce_for_shift(device, len, gap) else {
-        return chunks(len, gap, backwards).try_for_each(|(start, len)| {
-            // SAFETY: the chunk is within the caller's ranges, and too short to overlap itself.
-            unsafe { copy_run(recorder, device, moved(ends, [start; 2]), len) }
-        });
-    };
-    let stays_on_device =
-        device.link.driver().copies(ends[0].place.kind, device.slots[0].info.kind)
-            || (!device.tuning.shares_ram && kernels_reach(device, &ends));
-    let via = match stays_on_device.then(|| recorder.device_scratch(device, size)).flatten() {
-        Some(via) => via,
-        None => recorder.host_scratch(device, size)?,
-    };
-    // SAFETY: the scratch memory is large enough, and the rest is the caller's condition.
-    unsafe { bounce(recorder, device, ends, len, (via, size), backwards) }
 }
 
 unsafe fn copy_shape(
