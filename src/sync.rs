@@ -84,6 +84,11 @@ impl Condvar {
     }
 }
 
+pub(crate) fn sleep(time: Duration) {
+    // Shuttle's own would let a poller keep the thread that it waits for from ever running.
+    if cfg!(memdom_model) { base::thread::yield_now() } else { std::thread::sleep(time) }
+}
+
 /// Starts a detached thread.
 pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
     base::thread::Builder::new().name(name.to_owned()).spawn(body).map(drop)

@@ -8,6 +8,7 @@ use crate::{
     driver::{Command, DeviceInfo, Driver, MapMode, Place, RawContext, RawStream, Then},
     kind::Api,
     process::{Alert, Generation},
+    queue::Orphans,
     sync::Stripes,
 };
 
@@ -19,6 +20,7 @@ pub(crate) struct Link {
     generation: Generation,
     lost: OnceLock<DriverCode>,
     idle_streams: IdleStreams,
+    pub(crate) orphans: Orphans,
     /// Keeps the map and unmap calls of one allocation apart. Two readers' maps can have one
     /// address, and PoCL 3.1 then lets the one's unmap free what the other's map is still using.
     mapping: Stripes<()>,
@@ -32,6 +34,7 @@ impl Link {
             generation: Generation::current(),
             lost: OnceLock::new(),
             idle_streams: IdleStreams::new(),
+            orphans: Orphans::default(),
             mapping: Default::default(),
             driver,
         }

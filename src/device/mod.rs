@@ -49,8 +49,11 @@ pub(crate) struct Device {
     /// A driver's free may wait for the whole device, so it gets a thread of its own.
     janitor: Option<Arc<Timeline>>,
     chores: PerProcess<Arc<Timeline>>,
-    unpins: PerProcess<Arc<Timeline>>,
+    releases: PerProcess<Arc<Timeline>>,
     returns: PerProcess<Arc<Timeline>>,
+    /// When the latest wait for the whole device began, of those that have ended well.
+    #[cfg(all(feature = "dlpack", feature = "cuda"))]
+    pub(crate) waited_from: crate::sync::Mutex<Option<std::time::Instant>>,
 }
 
 /// Discovered devices live for the process, so that a handle counts no shared reference to them.
@@ -105,8 +108,10 @@ impl Device {
             plain_scratch: pool(&kinds[0]),
             pinned_scratch,
             chores: PerProcess::new(),
-            unpins: PerProcess::new(),
+            releases: PerProcess::new(),
             returns: PerProcess::new(),
+            #[cfg(all(feature = "dlpack", feature = "cuda"))]
+            waited_from: Default::default(),
             pinned_slot,
             janitor,
             tuning,
@@ -213,8 +218,8 @@ impl Device {
 
     /// A queue for imports that are dropped. Their owners' destructors run on it, and may create,
     /// which can wait for the janitor.
-    pub(crate) fn unpins(&self) -> &Arc<Timeline> {
-        self.unpins.get_or_init(|| Timeline::new(&self.link, false))
+    pub(crate) fn releases(&self) -> &Arc<Timeline> {
+        self.releases.get_or_init(|| Timeline::new(&self.link, false))
     }
 
     /// A queue for memory that other libraries give back. Users can stall it, and their deleters
@@ -228,7 +233,7 @@ impl Device {
 impl Drop for Device {
     fn drop(&mut self) {
         let queues =
-            [self.chores.get(), self.unpins.get(), self.returns.get(), self.janitor.as_ref()];
+            [self.chores.get(), self.releases.get(), self.returns.get(), self.janitor.as_ref()];
         queues.into_iter().flatten().for_each(Timeline::close);
     }
 }

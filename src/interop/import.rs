@@ -21,12 +21,13 @@ struct Registered {
 impl Registered {
     fn into_handle(self, domain: &Domain) -> MemoryHandle {
         let (place, address, len) = (self.memory.place, self.owned.address, self.owned.len);
+        let owner = Box::new(DroppedElsewhere(Some(self)));
         // SAFETY: the driver has made the bytes memory of this domain, and the owner has both.
         unsafe {
             if place.kind != Kind::OpenCl {
-                return adopt(domain, address, len, Box::new(Pinned(Some(self))));
+                return adopt(domain, address, len, owner);
             }
-            let memory = Memory { place, zeroed: false, owner: Box::new(self) };
+            let memory = Memory { place, zeroed: false, owner };
             MemoryHandle::from_piece(Piece::adopt(domain, memory, len))
         }
     }
@@ -42,13 +43,13 @@ impl Drop for Registered {
     }
 }
 
-/// Unpinning may wait for the whole device, and dropping a handle must not.
-struct Pinned(Option<Registered>);
+/// A map or an unpinning may wait for the whole device, and dropping a handle must not.
+struct DroppedElsewhere(Option<Registered>);
 
-impl Drop for Pinned {
+impl Drop for DroppedElsewhere {
     fn drop(&mut self) {
         if let Some(registered) = self.0.take() {
-            registered.domain.device().unpins().clone().dispose(registered);
+            registered.domain.device().releases().clone().dispose(registered);
         }
     }
 }
@@ -72,8 +73,9 @@ impl Domain {
     /// | `cuda-pinned` | if `cuMemHostRegister` takes the memory |
     /// | `opencl` | by `CL_MEM_USE_HOST_PTR`, if the device works in host RAM and the bytes start on a page; on a GPU their length must be a multiple of 64 too |
     ///
-    /// The handle may be written, so a file's map shows the changes at the latest when the handle
-    /// and its queued work are gone. Import in place is not subject to [`Domain::set_limit`].
+    /// A device gives the bytes up on another thread, soon after the handle and its queued work are
+    /// gone, and that thread then drops the owner. A file's map shows what was written by then at
+    /// the latest. Import in place is not subject to [`Domain::set_limit`].
     ///
     /// ```
     /// let pinned = memdom::Domain::preferred()?.pinned();

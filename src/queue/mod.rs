@@ -4,6 +4,7 @@ mod download;
 mod event;
 mod flight;
 mod mark;
+mod orphans;
 mod receipt;
 mod shapes;
 mod stream;
@@ -16,6 +17,7 @@ use std::{fmt, ops::RangeBounds, sync::Arc};
 pub use download::Download;
 pub use event::{Event, EventFuture};
 pub(crate) use mark::{Mark, Turn};
+pub(crate) use orphans::Orphans;
 pub(crate) use timeline::Timeline;
 
 use crate::{

@@ -69,15 +69,18 @@ impl Timeline {
         }
         let mut state = self.state.lock();
         state.closed = true;
-        if state.flying.is_empty() && state.worker == Worker::Absent {
-            self.release_stream(&mut state);
-        } else if self.rouse_worker(&mut state).is_err() {
+        let watched = match state.worker {
+            Worker::Absent if state.flying.is_empty() => return self.release_stream(&mut state),
+            Worker::Absent => self.link.orphans.add(self),
+            _ => self.rouse_worker(&mut state),
+        };
+        if watched.is_err() {
             // Nobody will see the flights end, so what they hold must stay.
             std::mem::forget(self.clone());
         }
     }
 
-    fn release_stream(&self, state: &mut State) {
+    pub(super) fn release_stream(&self, state: &mut State) {
         state.clock = None;
         state.stream_owner = None;
         if let Some(stream) = state.stream.take().filter(|_| !self.adopted) {

@@ -49,7 +49,11 @@ macro_rules! name {
     };
 }
 
-pub fn each(name: &str, domains: &[Domain], body: fn(&Domain) -> Outcome) -> Vec<Trial> {
+pub fn each(
+    name: &str,
+    domains: &[Domain],
+    body: impl Fn(&Domain) -> Outcome + Copy + Send + 'static,
+) -> Vec<Trial> {
     if domains.is_empty() {
         return vec![support::skipped(name, "no domain here applies")];
     }

@@ -1,7 +1,7 @@
 //! No error is lost: spoiled ranges, `finish`, and a device that fails for good.
 
 use memdom::{
-    Domain, Event, MemoryHandle, Queue,
+    Domain, Event, MemoryHandle, Mirror, Queue,
     testing::{Fault, Stall},
 };
 
@@ -17,6 +17,7 @@ pub fn cases() -> Vec<Trial> {
     trials.extend(cases!(driven =>
         a_failed_write_back_spoils_its_range,
         zeroing_is_tried_again_and_mends_no_failed_write,
+        a_mirror_mends_a_failed_put,
         a_lost_device_fails_all_its_work_and_no_other,
     ));
     trials
@@ -110,6 +111,20 @@ fn zeroing_is_tried_again_and_mends_no_failed_write(domain: &Domain) -> Outcome 
     fails!(written.write_many(&[(0, &[1]), (9, &[2])]), OutOfMemory);
     fails!(domain.queue()?.read(&written, ..)?.wait(), OutOfMemory);
     assert_same(&written.map(10..20)?, &[0; 10]);
+    Ok(())
+}
+
+fn a_mirror_mends_a_failed_put(domain: &Domain) -> Outcome {
+    let (domain, injector) = injected(domain);
+    let mut mirror = Mirror::from_vec(&domain, vec![1u8; 1000])?;
+    mirror.put()?;
+    (mirror.host_mut(..1)?[0], mirror.host_mut(500..501)?[0]) = (2, 3);
+    injector.arm(Fault::Exhaustion, 0);
+    fails!(mirror.put(), OutOfMemory);
+    mirror.host_mut(900..901)?[0] = 4;
+    let on_device = mirror.device()?.to_vec()?;
+    assert_same(&on_device, mirror.host(..)?);
+    assert_eq!([0, 1, 500, 900].map(|at| on_device[at]), [2, 1, 3, 4]);
     Ok(())
 }
 

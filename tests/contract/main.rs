@@ -6,6 +6,7 @@ mod support;
 #[macro_use]
 mod cases;
 
+mod busy;
 mod bytes;
 mod child;
 #[cfg(feature = "cuda")]
@@ -31,6 +32,7 @@ mod shapes;
 use std::process::ExitCode;
 
 const CHILDREN: &[&[child::Program]] = &[
+    busy::CHILDREN,
     #[cfg(feature = "cuda")]
     cuda::CHILDREN,
     #[cfg(target_os = "linux")]
@@ -54,6 +56,7 @@ fn main() -> ExitCode {
         names::cases(),
         maps::cases(),
         queues::cases(),
+        busy::cases(),
         events::cases(),
         lifetimes::cases(),
         pools::cases(),

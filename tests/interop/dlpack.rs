@@ -26,11 +26,13 @@ use memdom::{
 
 use crate::{
     missing,
-    support::{Outcome, case, eventually, in_each_domain},
+    support::{Outcome, case, eventually, in_domains, in_each_domain, those},
 };
 
 pub fn trials() -> Vec<Trial> {
     let mut trials = in_each_domain("dlpack::round_trip", round_trip);
+    let cards = those(|domain| domain.kind() == Kind::Cuda);
+    trials.extend(in_domains("dlpack::stalled_return", cards, a_stalled_return_holds_no_pool_up));
     trials.extend([
         case("dlpack::bad_exports", bad_exports),
         case("dlpack::layouts", layouts),
@@ -107,6 +109,21 @@ fn round_trip(domain: &Domain) -> Outcome {
     let empty = import(empty.map_err(|(error, _)| error)?)?;
     assert_eq!((empty.handle.len(), empty.shape), (0, vec![5, 0]));
     Ok(())
+}
+
+fn a_stalled_return_holds_no_pool_up(domain: &Domain) -> Outcome {
+    let domain = Sandbox::new(domain).open();
+    let (handle, queue) = (domain.create_from(b"read")?, domain.queue()?);
+    let stall = Stall::new(&queue)?;
+    let download = queue.read(&handle, ..)?;
+    let tensor = Tensor::new(ReadOnly::from(handle), DLDataType::U8, &[4]);
+    drop(tensor.export_read_only().map_err(|(error, _)| error)?);
+    let trimmer =
+        std::thread::spawn(move || domain.create(1 << 20).map(drop).map(|()| domain.trim()));
+    assert!(eventually(|| trimmer.is_finished()));
+    drop(stall);
+    assert_eq!(download.wait()?, b"read");
+    Ok(trimmer.join().expect("no panic")?)
 }
 
 fn bad_exports() -> Outcome {

@@ -1,14 +1,11 @@
 //! Launches among transfers, queues and threads, and in passes.
 #![expect(clippy::undocumented_unsafe_blocks, reason = "each grid lies within its arguments")]
 
-use std::{
-    sync::{Arc, Mutex, mpsc},
-    time::Duration,
-};
+use std::sync::{Arc, Mutex};
 
 use libtest_mimic::Trial;
 use memdom::{
-    Arg, Buffer, Domain, Grid, Kernel, Kind, Source,
+    Arg, Buffer, Domain, Kernel, Kind, Source,
     testing::{Injector, Sandbox, Stall},
 };
 use rayon::prelude::*;
@@ -26,8 +23,6 @@ pub fn cases() -> Vec<Vec<Trial>> {
         in_each_domain("passes", passes),
         in_kinds("cancel", DEVICES_AND_HOST, cancel),
         in_kinds("many_threads", DEVICES_AND_HOST, many_threads),
-        in_kinds("polled_while_waited_for", &[Kind::SvmFine], polled_while_waited_for),
-        in_kinds("queued_beside_a_busy_device", &[Kind::SvmFine], queued_beside_a_busy_device),
         vec![case("closure_inside_a_rayon_pool", closure_inside_a_rayon_pool)],
     ]
 }
@@ -178,29 +173,6 @@ fn many_threads(domain: &Domain) -> Outcome {
     Ok(common.finish()?)
 }
 
-/// A kernel of one item can run for any time, and a wait for it must not hold the queue meanwhile.
-fn polled_while_waited_for(domain: &Domain) -> Outcome {
-    let source =
-        Source::new().opencl("kernel void spin(global volatile uint *go) { while (!*go); }");
-    let (spin, queue) = (Kernel::build(domain, &source, "spin")?, domain.queue()?);
-    let mut flag = Buffer::from_slice(domain, &[0u32])?;
-    let go = flag.map_mut(..)?.as_mut_ptr();
-    let event = unsafe { queue.launch(&spin, 1, [Arg::write(&mut flag)]) }?;
-    std::thread::scope(|scope| {
-        let (sender, polls) = mpsc::channel();
-        let (event, waiter) = (&event, scope.spawn(|| event.wait()));
-        scope.spawn(move || {
-            std::thread::sleep(Duration::from_millis(50));
-            sender.send(event.try_wait())
-        });
-        let polled = polls.recv_timeout(Duration::from_secs(10));
-        // SAFETY: fine-grained memory is mapped in place, and the kernel only reads this word.
-        unsafe { go.write_volatile(1) };
-        assert!(matches!(polled, Ok(Ok(false))), "{polled:?}");
-        Ok(waiter.join().expect("no panic")?)
-    })
-}
-
 /// A caller that ran other jobs of its pool while it waited would ask for its own lock again.
 fn closure_inside_a_rayon_pool() -> Outcome {
     let threads = Arc::new(Mutex::new(Vec::new()));
@@ -224,39 +196,4 @@ fn closure_inside_a_rayon_pool() -> Outcome {
     assert!(counts.into_inner()?.to_vec()? == [64; 10_000]);
     assert!(threads.lock().expect("unpoisoned").iter().all(|name| name.starts_with("memdom")));
     Ok(())
-}
-
-/// The kernel takes every core of a CPU device until it is told to stop.
-fn queued_beside_a_busy_device(domain: &Domain) -> Outcome {
-    const LEN: usize = 300 << 10;
-    let domain = Sandbox::new(domain).open();
-    let source =
-        Source::new().opencl("kernel void spin(global volatile uint *go) { while (!*go); }");
-    let (spin, busy, idle) =
-        (Kernel::build(&domain, &source, "spin")?, domain.queue()?, domain.queue()?);
-    let (buffers, data) = (domain.with_kind(Kind::OpenCl)?, vec![7; LEN]);
-    let (mut written, mut shifted) = (buffers.create_from(&[0; LEN])?, buffers.create_from(&data)?);
-    let mut flag = Buffer::from_slice(&domain, &[0u32])?;
-    let go = flag.map_mut(..)?.as_mut_ptr();
-    unsafe { busy.launch(&spin, Grid::grouped([256], [1]), [Arg::write(&mut flag)]) }?;
-    let (sender, returns) = mpsc::channel();
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            let mut queue_all = || {
-                for len in [16, 16 << 10, LEN] {
-                    idle.write(&mut written, 0, &data[..len])?;
-                }
-                domain.set_staging_limit(0);
-                domain.queue()?.write(&mut shifted, 0, &data[..1000])?;
-                busy.copy_within(&mut shifted, ..16 << 10, 16).map(drop)
-            };
-            sender.send(queue_all())
-        });
-        let returned = returns.recv_timeout(Duration::from_secs(10));
-        // SAFETY: fine-grained memory is mapped in place, and the kernel only reads this word.
-        unsafe { go.write_volatile(1) };
-        assert!(matches!(returned, Ok(Ok(()))), "{returned:?}");
-    });
-    assert!(written.to_vec()? == data && shifted.to_vec()? == data);
-    Ok(busy.finish()?)
 }

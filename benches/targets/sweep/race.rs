@@ -165,7 +165,8 @@ impl Callers {
         let slowest = if len < LARGE { self.once(&mut || call(1)) } else { first }.max(ours);
         // Batches outlast the clock's own cost, and the time that callers take to leave a barrier.
         let batch = (if self.count > 1 { 400e-6 } else { 50e-6 } / slowest).clamp(1.0, 256.0);
-        let rounds = (self.seconds / (slowest * batch)).clamp(3.0, 33.0) as usize;
+        let fewest = if slowest > 0.5 { 1.0 } else { 3.0 };
+        let rounds = (self.seconds / (slowest * batch)).clamp(fewest, 33.0) as usize;
         let mut samples = [const { Vec::new() }; 3];
         for turn in 0..3 * rounds {
             // Each follows each of the others equally often.

@@ -1,6 +1,11 @@
 //! The CUDA kinds in DLPack's terms, and their order with the other side's work.
 
-use std::{any::Any, ops::Range, sync::Arc};
+use std::{
+    any::Any,
+    ops::Range,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use cudarc::driver::sys::{CUmemorytype::CU_MEMORYTYPE_DEVICE, CUpointer_attribute as Attribute};
 use dlpark::ffi::{DLDevice, DLDeviceType};
@@ -97,15 +102,18 @@ impl Drop for Exported {
     fn drop(&mut self) {
         let (piece, domain) = (self.0.piece(), self.0.domain());
         if piece.len > 0 && domain.kind().api() == Api::Cuda {
-            let wait = WholeDevice(piece.allocation.clone(), piece.span());
+            let wait = WholeDevice(piece.allocation.clone(), piece.span(), Instant::now());
             // This fails only where the device can be used no more.
             _ = domain.device().returns().submit(wait, Dependencies::new());
         }
     }
 }
 
-/// Keeps memory from being recycled until all that its device is doing has ended.
-struct WholeDevice(Arc<Allocation>, Range<usize>);
+/// Keeps memory from being recycled until all that its device was doing at some time has ended.
+struct WholeDevice(Arc<Allocation>, Range<usize>, Instant);
+
+/// The errors by which the driver refuses a call while a stream captures a graph.
+const CAPTURING: Range<i32> = 900..909;
 
 impl Work for WholeDevice {
     fn claims(&self) -> Claims<'_> {
@@ -114,9 +122,20 @@ impl Work for WholeDevice {
     }
 
     unsafe fn run(&self) -> Result<()> {
-        let link = &self.0.domain.device().link;
-        let _entered = enter(link)?;
-        // SAFETY: the context is current.
-        link.watch(unsafe { cu!(cuCtxSynchronize()) })
+        let device = self.0.domain.device();
+        let _entered = enter(&device.link)?;
+        // One wait serves all that came back before it, or a busy device would never catch up.
+        while device.waited_from.lock().is_none_or(|from| from <= self.2) {
+            let from = Instant::now();
+            // SAFETY: the context is current.
+            match unsafe { cu!(cuCtxSynchronize()) } {
+                Ok(()) => *device.waited_from.lock() = Some(from),
+                Err(Error::Driver { cause, .. }) if CAPTURING.contains(&cause.code) => {
+                    std::thread::sleep(Duration::from_millis(5));
+                }
+                Err(error) => return Err(device.link.lose(error)),
+            }
+        }
+        Ok(())
     }
 }

@@ -77,6 +77,24 @@ impl Card {
     }
 }
 
+#[cfg(feature = "dlpack")]
+fn import_follows_the_legacy_stream(card: &Card) -> Outcome {
+    use memdom::dlpack::{
+        Tensor,
+        dlpark::{ffi::DLDataType, versioned::Dlpack},
+    };
+
+    let handle = card.domain.create_from(&[0; 4 * COUNT])?;
+    let exported: Dlpack =
+        Tensor::new(handle, DLDataType::U32, &[COUNT]).export().map_err(|e| e.0)?;
+    let address = exported.validate()?.data_ptr() as u64;
+    card.slow_add(&card.context.default_stream(), &address, &address)?;
+    // SAFETY: the only other work on the memory is on the legacy stream already.
+    let imported = unsafe { Tensor::import(exported) }?;
+    assert_eq!(imported.handle.to_vec()?, 1u32.to_ne_bytes().repeat(COUNT));
+    Ok(())
+}
+
 type Body = fn(&Card) -> Outcome;
 
 pub fn trials() -> Vec<Trial> {
@@ -91,6 +109,11 @@ pub fn trials() -> Vec<Trial> {
     let mut trials: Vec<_> =
         kinds.flat_map(|kind| guard::CASES.map(|case| on(kind, case))).collect();
     trials.extend(objects::CASES.map(|case| on(Kind::Cuda, case)));
+    #[cfg(feature = "dlpack")]
+    trials.push(on(
+        Kind::Cuda,
+        ("import_follows_the_legacy_stream", import_follows_the_legacy_stream),
+    ));
     // SAFETY: cuBLAS's initialisers have no conditions.
     trials.push(match unsafe { cudarc::cublas::sys::is_culib_present() } {
         true => on(Kind::Cuda, ("cublas", guard::cublas)),
