@@ -64,6 +64,7 @@ impl OpenCl {
         let is_intel_cpu = device_type == CL_DEVICE_TYPE_CPU
             && extensions.contains("cl_intel_exec_by_local_thread");
 
+        let is_nvidia = ask(CL_DEVICE_VENDOR_ID).number::<u32>()? == NVIDIA;
         let driver_version = ask(CL_DRIVER_VERSION).text()?;
         let major = driver_version.split('.').next().and_then(|major| major.parse::<u32>().ok());
         let is_old_pocl =
@@ -75,7 +76,7 @@ impl OpenCl {
             driver: format!("{full_version}, driver {driver_version}"),
             is_gpu: device_type == CL_DEVICE_TYPE_GPU,
             shares_ram,
-            waits_spin: ask(CL_DEVICE_VENDOR_ID).number::<u32>()? == NVIDIA,
+            waits_spin: is_nvidia,
             runs_inline: is_intel_cpu,
             import_pins: false,
             longest_fill: 128,
@@ -90,6 +91,7 @@ impl OpenCl {
             device: device as usize,
             usm,
             migrates_svm: version >= "2.1",
+            allocates_svm_in_turns: is_nvidia,
             context: OnceLock::new(),
             opening: Default::default(),
             helpers: OnceLock::new(),

@@ -44,6 +44,7 @@ pub(crate) struct OpenCl {
     usm: Option<Usm>,
     /// `clEnqueueSVMMigrateMem` is from OpenCL 2.1, and older drivers crash on it.
     migrates_svm: bool,
+    allocates_svm_in_turns: bool,
     context: OnceLock<Arc<Context>>,
     opening: Mutex<()>,
     helpers: OnceLock<Option<Helpers>>,
@@ -144,7 +145,9 @@ impl Driver for OpenCl {
         match kind {
             Kind::OpenCl => buffer::allocate(context, len, !self.info.shares_ram),
             Kind::OpenClPinned => buffer::allocate_pinned(context, len),
-            Kind::SvmCoarse | Kind::SvmFine => svm::allocate(context, kind, len),
+            Kind::SvmCoarse | Kind::SvmFine => {
+                svm::allocate(context, kind, len, self.allocates_svm_in_turns)
+            }
             _ => self.usm()?.allocate(context, kind, len),
         }
         .map_err(library::exhaustion)

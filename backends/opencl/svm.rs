@@ -1,6 +1,6 @@
 //! Shared virtual memory.
 
-use std::{collections::BTreeMap, ffi::c_void, ptr, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, ffi::c_void, ptr, sync::Arc};
 
 use cl3::{
     ext::{CL_MAP_READ, CL_MEM_READ_WRITE, CL_MEM_SVM_FINE_GRAIN_BUFFER, CL_TRUE},
@@ -15,7 +15,7 @@ use super::{
 use crate::{
     Error, Kind, Result,
     driver::{Memory, Place},
-    sync::Stripes,
+    sync::{Mutex, MutexGuard, Stripes},
 };
 
 /// The length and the number of readers of each allocation, by its address.
@@ -25,35 +25,44 @@ use crate::{
 #[derive(Default)]
 pub(super) struct Readers(Stripes<BTreeMap<usize, (usize, usize)>>);
 
-/// The pauses before each try at an allocation, in milliseconds. While other threads allocate or
-/// free, NVIDIA's driver can refuse many times in a row, with memory to spare.
-const PAUSES: [u64; 7] = [0, 0, 1, 1, 2, 4, 8];
+/// When an allocation meets a free, NVIDIA's driver refuses it, or gives one that crashes a later
+/// copy. Addresses belong to the process, so all contexts take the same turns.
+fn take_turn(in_turns: bool) -> Option<MutexGuard<'static, ()>> {
+    static TURN: Mutex<()> = Mutex::new(());
+    in_turns.then(|| TURN.lock())
+}
 
 struct Owner {
     context: Arc<Context>,
     address: usize,
+    in_turns: bool,
 }
 
 impl Drop for Owner {
     fn drop(&mut self) {
         self.context.svm_readers.0.lock(self.address).remove(&self.address);
+        let _turn = take_turn(self.in_turns);
         loader().map(|cl| cl.clSVMFree(self.context.raw(), self.address as *mut c_void));
     }
 }
 
-pub(super) fn allocate(context: &Arc<Context>, kind: Kind, len: usize) -> Result<Memory> {
+pub(super) fn allocate(
+    context: &Arc<Context>,
+    kind: Kind,
+    len: usize,
+    in_turns: bool,
+) -> Result<Memory> {
     let grain = if kind == Kind::SvmFine { CL_MEM_SVM_FINE_GRAIN_BUFFER } else { 0 };
+    let turn = take_turn(in_turns);
     // The default alignment is that of the largest type: 64 bytes or more.
-    let attempt = |pause| {
-        std::thread::sleep(Duration::from_millis(pause));
-        let made = loader()?.clSVMAlloc(context.raw(), CL_MEM_READ_WRITE | grain, len, 0)?;
-        (!made.is_null()).then_some(made as usize)
-    };
-    let Some(address) = PAUSES.into_iter().find_map(attempt) else {
+    let made =
+        loader().and_then(|cl| cl.clSVMAlloc(context.raw(), CL_MEM_READ_WRITE | grain, len, 0));
+    drop(turn);
+    let Some(address) = made.filter(|made| !made.is_null()).map(|made| made as usize) else {
         return Err(Error::out_of_memory("clSVMAlloc returned null"));
     };
     context.svm_readers.0.lock(address).insert(address, (len, 0));
-    let owner = Box::new(Owner { context: context.clone(), address });
+    let owner = Box::new(Owner { context: context.clone(), address, in_turns });
     Ok(Memory { place: Place::new(kind, address), zeroed: false, owner })
 }
 

@@ -15,7 +15,7 @@ pub fn cases() -> Vec<Trial> {
         a_full_pool_releases_other_sizes_and_waits_for_work,
         a_block_in_flight_comes_back_by_itself,
         the_figures_are_exact_after_many_threads,
-        threads_that_allocate_at_once_are_never_refused,
+        threads_that_allocate_and_free_at_once_get_sound_memory,
         rounding_wastes_an_eighth_at_most,
         exhaustion_releases_the_caches_of_the_whole_device,
     );
@@ -116,15 +116,25 @@ fn the_figures_are_exact_after_many_threads(domain: &Domain) -> Outcome {
     Ok(())
 }
 
-/// Each has a pool of its own, so that every create reaches the driver.
-fn threads_that_allocate_at_once_are_never_refused(domain: &Domain) -> Outcome {
-    let churn = || {
-        let domain = private(domain);
-        (0..20).try_for_each(|_| domain.create(2 * MIB + 17).map(drop).map(|()| domain.trim()))?;
+/// Each has a pool of its own, so that every create reaches the driver. Pinned memory and new maps
+/// compete for the addresses that come free.
+fn threads_that_allocate_and_free_at_once_get_sound_memory(domain: &Domain) -> Outcome {
+    let churn = |seed: u64| {
+        let domain = private(&if seed < 6 { domain.clone() } else { domain.pinned() });
+        for (round, len) in (0..20).zip([4 * KIB, 2 * MIB + 17].into_iter().cycle()) {
+            let (mut handle, data) = (domain.create(len)?, noise(4 * KIB, 20 * seed + round));
+            let mut source = memmap2::MmapMut::map_anon(len).expect("there is room");
+            source[..data.len()].copy_from_slice(&data);
+            handle.write(0, &source[..data.len()])?;
+            assert_same(&handle.map(..data.len())?, &data);
+            drop(handle);
+            domain.trim();
+        }
         Ok::<_, memdom::Error>(domain.stats().driver_allocations)
     };
     thread::scope(|scope| {
-        for thread in [(); 8].map(|()| scope.spawn(churn)) {
+        let threads: Vec<_> = (0..8).map(|seed| scope.spawn(move || churn(seed))).collect();
+        for thread in threads {
             assert_eq!(thread.join().expect("no panic")?, 20);
         }
         Ok(())
