@@ -140,8 +140,12 @@ unsafe fn copy_shape(
         let on_card = ends.iter().all(|end| !end.is_resident()) && !tuning.shares_ram;
         // A few runs need no table, so a kernel is one command in place of several.
         let short_download = ends[0].is_resident() && window.len() <= tuning.brief;
-        let one_launch =
-            on_card || (short_download && !tuning.shares_ram && kernels_reach(device, &ends));
+        let short_upload =
+            ends[1].is_resident() && window.len() <= 2 * tuning.brief && layout.runs() > 2;
+        let one_launch = on_card
+            || ((short_download || short_upload)
+                && !tuning.shares_ram
+                && kernels_reach(device, &ends));
         let few_runs = if one_launch { 1 } else { tuning.few_runs };
         if layout.runs() > few_runs && (on_card || layout.mean_run() < tuning.long_run) {
             // Short of this, one more command costs more than a kernel loses across the link.
