@@ -119,6 +119,8 @@ impl Domain {
     }
 
     /// A new queue on this domain's device.
+    ///
+    /// With more than about 32 in use, CUDA can wait for running kernels to make another.
     pub fn queue(&self) -> Result<Queue> {
         Queue::new(self, crate::profile::is_observed())
     }

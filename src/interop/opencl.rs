@@ -110,7 +110,8 @@ impl Queue {
             let (owner, raw) = RetainedQueue::new(queue).map_err(blame)?;
             let domain = domain_in(raw).map_err(blame)?;
             let (link, stream) = (&domain.device().link, RawStream(queue as usize));
-            Ok(Queue::with_timeline(&domain, Timeline::adopt(link, stream, Arc::new(owner))))
+            Queue::with_timeline(&domain, Timeline::adopt(link, stream, Arc::new(owner)))
+                .map_err(blame)
         }
     }
 }

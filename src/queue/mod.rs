@@ -21,7 +21,7 @@ pub(crate) use orphans::Orphans;
 pub(crate) use timeline::Timeline;
 
 use crate::{
-    Advice, Domain, MemoryHandle, Result, Side,
+    Advice, Domain, Kind, MemoryHandle, Result, Side,
     device::Link,
     driver::ALIGNMENT,
     gate::{Claims, Dependencies},
@@ -54,12 +54,19 @@ pub struct Queue {
 impl Queue {
     pub(crate) fn new(domain: &Domain, timed: bool) -> Result<Self> {
         let link = &domain.device().link;
-        link.open().map_err(|error| domain.blame("queue", error))?;
-        Ok(Self::with_timeline(domain, Timeline::new(link, timed)))
+        let queue =
+            link.open().and_then(|_| Self::with_timeline(domain, Timeline::new(link, timed)));
+        queue.map_err(|error| domain.blame("queue", error))
     }
 
-    pub(crate) fn with_timeline(domain: &Domain, timeline: Arc<Timeline>) -> Self {
-        Self { domain: domain.clone(), timeline }
+    pub(crate) fn with_timeline(domain: &Domain, timeline: Arc<Timeline>) -> Result<Self> {
+        let queue = Self { domain: domain.clone(), timeline };
+        if domain.kind() != Kind::Host {
+            // CUDA can wait for the whole device to make a stream, and a queue's methods must not.
+            domain.device().chores().take_stream()?;
+            queue.timeline.take_stream()?;
+        }
+        Ok(queue)
     }
 
     /// The domain that made it. Work on that domain's device goes straight to a native stream.

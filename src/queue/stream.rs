@@ -62,6 +62,11 @@ impl Timeline {
         Some(fences)
     }
 
+    /// Does now what the first operation would.
+    pub(super) fn take_stream(&self) -> Result<()> {
+        self.open_stream(&mut self.state.lock()).map(drop)
+    }
+
     #[inline]
     fn open_stream(&self, state: &mut State) -> Result<RawStream> {
         if let Some(stream) = state.stream {

@@ -172,8 +172,10 @@ fn drop_many_queues(name: &str) -> Outcome {
         names.filter(|name| name.starts_with(prefix)).count()
     };
     let domain = Domain::open(name)?;
+    // More streams than CUDA makes without a wait for the device.
+    let queues = (0..40).map(|_| domain.queue()).collect::<Result<Vec<_>, _>>()?;
     while_spinning(&domain, 1, |_, event| {
-        (0..40).try_for_each(|_| domain.queue()?.wait_for(event))?;
+        queues.into_iter().try_for_each(|queue| queue.wait_for(event))?;
         assert!(eventually(|| threads_named("memdom-") > 0));
         assert_eq!(threads_named("memdom-"), 1);
         Ok(())

@@ -56,13 +56,14 @@ impl Queue {
         let owner = Arc::new(Kept::new(stream.clone(), &domain));
         // SAFETY: the context was checked, and the owner has the stream.
         let timeline = unsafe { Timeline::adopt(&domain.device().link, raw(stream), owner) };
-        Ok(Queue::with_timeline(&domain, timeline))
+        Queue::with_timeline(&domain, timeline).map_err(|error| domain.blame("from_cudarc", error))
     }
 }
 
 impl Event {
     /// Ends with the work that `event` has recorded now. Any queue can wait for it, and `event` can
-    /// be recorded again or dropped. Does not block.
+    /// be recorded again or dropped. It uses a queue of its own, and blocks only as
+    /// [`Domain::queue`] may.
     pub fn from_cudarc(event: &CudaEvent) -> Result<Event> {
         let domain = domain_of("from_cudarc", event.context())?;
         let theirs = event.cu_event() as usize;
