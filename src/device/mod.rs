@@ -3,6 +3,7 @@
 pub(crate) mod discover;
 mod fence;
 mod link;
+mod releases;
 mod rings;
 mod streams;
 mod tuning;
@@ -11,6 +12,7 @@ use std::{ops::Deref, sync::Arc};
 
 pub(crate) use fence::{Fence, Patience};
 pub(crate) use link::{Link, Stream};
+use releases::Releases;
 pub(crate) use rings::Ring;
 use rings::Rings;
 pub use tuning::Tuning;
@@ -49,7 +51,7 @@ pub(crate) struct Device {
     /// A driver's free may wait for the whole device, so it gets a thread of its own.
     janitor: Option<Arc<Timeline>>,
     chores: PerProcess<Arc<Timeline>>,
-    releases: PerProcess<Arc<Timeline>>,
+    releases: PerProcess<Releases>,
     returns: PerProcess<Arc<Timeline>>,
     /// When the latest wait for the whole device began, of those that have ended well.
     #[cfg(all(feature = "dlpack", feature = "cuda"))]
@@ -216,10 +218,8 @@ impl Device {
         self.chores.get_or_init(|| Timeline::new(&self.link, false))
     }
 
-    /// A queue for imports that are dropped. Their owners' destructors run on it, and may create,
-    /// which can wait for the janitor.
-    pub(crate) fn releases(&self) -> &Arc<Timeline> {
-        self.releases.get_or_init(|| Timeline::new(&self.link, false))
+    pub(crate) fn releases(&self) -> &Releases {
+        self.releases.get_or_init(|| Releases::new(&self.link))
     }
 
     /// A queue for memory that other libraries give back. Users can stall it, and their deleters
@@ -232,8 +232,8 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        let queues =
-            [self.chores.get(), self.releases.get(), self.returns.get(), self.janitor.as_ref()];
+        let releases = self.releases.get().map(|releases| &releases.timeline);
+        let queues = [self.chores.get(), releases, self.returns.get(), self.janitor.as_ref()];
         queues.into_iter().flatten().for_each(Timeline::close);
     }
 }

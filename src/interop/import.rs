@@ -11,17 +11,18 @@ use crate::{
 const PAGE: usize = 4096;
 const CACHE_LINE: usize = 64;
 
-/// Host memory that a driver uses in place. The fields are dropped in this order.
+/// Host memory that a driver uses in place.
 struct Registered {
-    memory: Memory,
+    memory: Option<Memory>,
     owned: Owned,
     domain: Domain,
 }
 
 impl Registered {
-    fn into_handle(self, domain: &Domain) -> MemoryHandle {
-        let (place, address, len) = (self.memory.place, self.owned.address, self.owned.len);
-        let owner = Box::new(DroppedElsewhere(Some(self)));
+    fn handle(domain: &Domain, memory: Memory, owned: Owned) -> MemoryHandle {
+        let (place, address, len) = (memory.place, owned.address, owned.len);
+        let registered = Self { memory: Some(memory), owned, domain: domain.clone() };
+        let owner = Box::new(DroppedElsewhere(Some(registered)));
         // SAFETY: the driver has made the bytes memory of this domain, and the owner has both.
         unsafe {
             if place.kind != Kind::OpenCl {
@@ -35,11 +36,16 @@ impl Registered {
 
 impl Drop for Registered {
     fn drop(&mut self) {
-        if self.memory.place.kind == Kind::OpenCl {
-            // Only a map obliges the driver to put what it wrote into the owner's bytes.
-            // SAFETY: the buffer is live, and all work on it has ended.
-            _ = unsafe { self.domain.device().link.publish(self.memory.place, self.owned.len) };
-        }
+        let (device, len) = (self.domain.device(), self.owned.len);
+        device.releases().give_up(len, || {
+            if let Some(memory) = self.memory.take()
+                && memory.place.kind == Kind::OpenCl
+            {
+                // Only a map obliges the driver to put what it wrote into the owner's bytes.
+                // SAFETY: the buffer is live, and all work on it has ended.
+                _ = unsafe { device.link.publish(memory.place, len) };
+            }
+        });
     }
 }
 
@@ -49,7 +55,8 @@ struct DroppedElsewhere(Option<Registered>);
 impl Drop for DroppedElsewhere {
     fn drop(&mut self) {
         if let Some(registered) = self.0.take() {
-            registered.domain.device().releases().clone().dispose(registered);
+            let domain = registered.domain.clone();
+            domain.device().releases().add(registered.owned.len, registered);
         }
     }
 }
@@ -75,7 +82,8 @@ impl Domain {
     ///
     /// A device gives the bytes up on another thread, soon after the handle and its queued work are
     /// gone, and that thread then drops the owner. A file's map shows what was written by then at
-    /// the latest. Import in place is not subject to [`Domain::set_limit`].
+    /// the latest. While more than 256 MiB are on their way back, this call waits for the device.
+    /// Import in place is not subject to [`Domain::set_limit`].
     ///
     /// ```
     /// let pinned = memdom::Domain::preferred()?.pinned();
@@ -90,8 +98,7 @@ impl Domain {
             return Ok(Imported { handle: owned.into_handle(self), copied: false });
         }
         if let Some(memory) = self.register(&owned).map_err(|error| self.blame("import", error))? {
-            let registered = Registered { memory, owned, domain: self.clone() };
-            return Ok(Imported { handle: registered.into_handle(self), copied: false });
+            return Ok(Imported { handle: Registered::handle(self, memory, owned), copied: false });
         }
         let mut handle = self.create_as("import", owned.len, ALIGNMENT)?;
         handle.copy_from(0, &owned.into_handle(&Domain::host()), ..)?;
@@ -113,6 +120,7 @@ impl Domain {
         if !suits || len == 0 || len > self.info().largest_allocation {
             return Ok(None);
         }
+        self.device().releases().keep_pace();
         // SAFETY: `Registered` drops the result before the owner.
         match link.watch(unsafe { link.driver().import(address, len) }) {
             Err(lost @ Error::DeviceLost { .. }) => Err(lost),

@@ -17,6 +17,7 @@ pub const CHILDREN: &[child::Program] = &[
     ("small-writes", small_writes),
     ("shifts", shifts),
     ("import", drop_an_import),
+    ("many-imports", drop_many_imports),
     #[cfg(target_os = "linux")]
     ("dropped-queues", drop_many_queues),
     #[cfg(all(feature = "cuda", feature = "dlpack"))]
@@ -160,6 +161,27 @@ fn drop_an_import(name: &str) -> Outcome {
         drop(imported);
         Ok(())
     })?;
+    assert!(eventually(|| Arc::strong_count(&alive) == 1));
+    Ok(())
+}
+
+/// The driver may give none of them up while the kernel runs.
+fn drop_many_imports(name: &str) -> Outcome {
+    let (domain, alive) = (Domain::open(name)?, Arc::new(()));
+    let (into, counted) = (domain.with_kind(Kind::OpenCl).unwrap_or(domain.clone()), alive.clone());
+    let import = move || {
+        let bytes = memmap2::MmapMut::map_anon(100 * MIB).expect("there is room");
+        into.import(Owner(bytes, counted.clone())).map(|imported| assert!(!imported.copied))
+    };
+    let importer = while_spinning(&domain, ALL_CORES, |_, _| {
+        let importer = thread::spawn(move || {
+            (0..12).try_for_each(|_| import().map(|()| thread::sleep(Duration::from_millis(20))))
+        });
+        thread::sleep(Duration::from_secs(1));
+        assert!(Arc::strong_count(&alive) < 12);
+        Ok(importer)
+    })?;
+    importer.join().expect("no panic")?;
     assert!(eventually(|| Arc::strong_count(&alive) == 1));
     Ok(())
 }

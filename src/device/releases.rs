@@ -1,0 +1,48 @@
+//! Imports that were dropped, on their way back to their owners.
+
+use std::sync::Arc;
+
+use super::Link;
+use crate::{
+    queue::Timeline,
+    sync::{
+        Mutex,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
+
+/// Past this many bytes, new imports go no faster than old ones are given up.
+const MOST_WAITING: usize = 256 << 20;
+
+pub(crate) struct Releases {
+    /// Owners' destructors run on it, and may create, which can wait for the janitor.
+    pub(super) timeline: Arc<Timeline>,
+    waiting: AtomicUsize,
+    /// Never held while a destructor runs, which may import, or want an importer's lock.
+    in_driver: Mutex<()>,
+}
+
+impl Releases {
+    pub(super) fn new(link: &Arc<Link>) -> Self {
+        let timeline = Timeline::new(link, false);
+        Self { timeline, waiting: AtomicUsize::new(0), in_driver: Mutex::new(()) }
+    }
+
+    /// Drops an import of `len` bytes on another thread. That must call [`Releases::give_up`].
+    pub(crate) fn add(&self, len: usize, import: impl Send + 'static) {
+        self.waiting.fetch_add(len, Ordering::Relaxed);
+        self.timeline.dispose(import);
+    }
+
+    pub(crate) fn give_up(&self, len: usize, driver_calls: impl FnOnce()) {
+        let _in_driver = self.in_driver.lock();
+        driver_calls();
+        self.waiting.fetch_sub(len, Ordering::Relaxed);
+    }
+
+    pub(crate) fn keep_pace(&self) {
+        if self.waiting.load(Ordering::Relaxed) > MOST_WAITING {
+            drop(self.in_driver.lock());
+        }
+    }
+}
