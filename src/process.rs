@@ -24,6 +24,7 @@ static ALERTS: AtomicU32 = AtomicU32::new(0);
 static FORKS: AtomicU32 = AtomicU32::new(0);
 static EXITING: AtomicBool = AtomicBool::new(false);
 static IN_BACKGROUND: AtomicUsize = AtomicUsize::new(0);
+static OWED: AtomicUsize = AtomicUsize::new(0);
 
 #[inline]
 pub(crate) fn is_calm() -> bool {
@@ -58,6 +59,7 @@ impl Generation {
                 extern "C" fn in_child() {
                     FORKS.fetch_add(1, Ordering::Relaxed);
                     IN_BACKGROUND.store(0, Ordering::Relaxed);
+                    OWED.store(0, Ordering::Relaxed);
                     Alert::Forked.raise();
                 }
                 // SAFETY: the handler only stores to atomics, which is safe after a fork.
@@ -156,6 +158,22 @@ pub(crate) fn in_background<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
+/// While one lives, `exit` keeps the background threads going.
+pub(crate) struct Owed(());
+
+impl Owed {
+    pub(crate) fn new() -> Self {
+        OWED.fetch_add(1, Ordering::Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for Owed {
+    fn drop(&mut self) {
+        OWED.fetch_sub(1, Ordering::Release);
+    }
+}
+
 pub(crate) fn is_exiting() -> bool {
     EXITING.load(Ordering::Relaxed)
 }
@@ -167,12 +185,18 @@ pub(crate) fn is_quiet() -> bool {
 
 /// Call after a driver has started: exit handlers run last first, so ours precedes the driver's.
 pub(crate) fn quiesce_at_exit() {
-    extern "C" fn quiesce() {
-        let first = !EXITING.swap(true, Ordering::SeqCst);
-        // Bounded, since a thread may be waiting for a kernel that never ends.
+    /// Bounded, since a thread may be waiting for a kernel that never ends.
+    fn wait_until(reached: fn() -> bool) {
         let deadline = Instant::now() + Duration::from_secs(2);
-        while first && !is_quiet() && Instant::now() < deadline {
+        while !reached() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_micros(200));
+        }
+    }
+    extern "C" fn quiesce() {
+        if !is_exiting() {
+            wait_until(|| OWED.load(Ordering::Acquire) == 0);
+            EXITING.store(true, Ordering::SeqCst);
+            wait_until(is_quiet);
         }
     }
     unsafe extern "C" {

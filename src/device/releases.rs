@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::Link;
 use crate::{
+    process::Owed,
     queue::Timeline,
     sync::{
         Mutex,
@@ -31,7 +32,7 @@ impl Releases {
     /// Drops an import of `len` bytes on another thread. That must call [`Releases::give_up`].
     pub(crate) fn add(&self, len: usize, import: impl Send + 'static) {
         self.waiting.fetch_add(len, Ordering::Relaxed);
-        self.timeline.dispose(import);
+        self.timeline.dispose((import, Owed::new()));
     }
 
     pub(crate) fn give_up(&self, len: usize, driver_calls: impl FnOnce()) {

@@ -82,8 +82,9 @@ impl Domain {
     ///
     /// A device gives the bytes up on another thread, soon after the handle and its queued work are
     /// gone, and that thread then drops the owner. A file's map shows what was written by then at
-    /// the latest. While more than 256 MiB are on their way back, this call waits for the device.
-    /// Import in place is not subject to [`Domain::set_limit`].
+    /// the latest. The process's exit waits up to two seconds for that. While more than 256 MiB are
+    /// on their way back, this call waits for the device. Import in place is not subject to
+    /// [`Domain::set_limit`].
     ///
     /// ```
     /// let pinned = memdom::Domain::preferred()?.pinned();

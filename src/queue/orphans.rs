@@ -21,7 +21,8 @@ impl Orphans {
         if waiting.is_none() {
             let link = timeline.link.clone();
             sync::spawn("memdom-orphans", move || {
-                process::in_background(move || link.orphans.watch())
+                link.orphans.watch();
+                process::in_background(|| drop(link));
             })?;
         }
         waiting.get_or_insert_default().push(timeline.clone());
@@ -38,7 +39,7 @@ impl Orphans {
                 return *waiting = None;
             }
             drop(waiting);
-            watched.retain(|timeline| !timeline.release_if_ended());
+            process::in_background(|| watched.retain(|timeline| !timeline.release_if_ended()));
             sync::sleep(nap);
             nap = LONGEST_NAP.min(2 * nap);
         }

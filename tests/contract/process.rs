@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, sync::Barrier, thread};
 
-use memdom::{Domain, Download, MemoryHandle, Queue};
+use memdom::{Domain, Download, Kind, MemoryHandle, Queue};
 
 use crate::{cases::*, child};
 
@@ -12,6 +12,7 @@ pub const CHILDREN: &[child::Program] = &[
     ("fork", fork_after_use),
     ("exit", exit_with_work_in_flight),
     ("late", use_in_an_exit_handler),
+    ("last-import", exit_after_dropping_an_import),
 ];
 
 pub fn cases() -> Vec<Trial> {
@@ -21,6 +22,8 @@ pub fn cases() -> Vec<Trial> {
         exit_is_clean_with_work_in_flight_and_in_thread_locals,
         an_exit_handler_gets_an_answer,
     ));
+    let in_place = |domain: &Domain| matches!(domain.kind(), Kind::OpenCl | Kind::CudaPinned);
+    trials.extend(cases!(those(in_place) => an_import_reaches_its_owner_before_exit));
     trials
 }
 
@@ -146,6 +149,29 @@ fn exit_with_work_in_flight(name: &str) -> Outcome {
         }
     }
     Ok(())
+}
+
+fn an_import_reaches_its_owner_before_exit(domain: &Domain) -> Outcome {
+    let copied = domain.import(memmap2::MmapMut::map_anon(MIB)?)?.copied;
+    let said = child::output(&mut child::command("last-import", domain)?)?;
+    assert_mentions(said, &[if copied { "got 0" } else { "got 7" }]);
+    Ok(())
+}
+
+fn exit_after_dropping_an_import(name: &str) -> Outcome {
+    struct Owner(memmap2::MmapMut);
+    impl AsMut<[u8]> for Owner {
+        fn as_mut(&mut self) -> &mut [u8] {
+            &mut self.0
+        }
+    }
+    impl Drop for Owner {
+        fn drop(&mut self) {
+            println!("got {}", self.0[0]);
+        }
+    }
+    let owner = Owner(memmap2::MmapMut::map_anon(MIB)?);
+    Ok(Domain::open(name)?.import(owner)?.handle.write(0, &[7])?)
 }
 
 fn an_exit_handler_gets_an_answer(domain: &Domain) -> Outcome {

@@ -130,7 +130,9 @@ impl Work for WholeDevice {
             // SAFETY: the context is current.
             match unsafe { cu!(cuCtxSynchronize()) } {
                 Ok(()) => *device.waited_from.lock() = Some(from),
-                Err(Error::Driver { cause, .. }) if CAPTURING.contains(&cause.code) => {
+                Err(Error::Driver { cause, .. })
+                    if CAPTURING.contains(&cause.code) && !crate::process::is_exiting() =>
+                {
                     std::thread::sleep(Duration::from_millis(5));
                 }
                 Err(error) => return Err(device.link.lose(error)),
