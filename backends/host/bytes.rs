@@ -16,7 +16,9 @@ impl Stores {
     #[inline]
     pub(crate) unsafe fn copy(self, dst: *mut u8, src: *const u8, len: usize) {
         #[cfg(target_arch = "x86_64")]
-        if x86::trips_over_stores(dst, src, len) {
+        if x86::trips_over_stores(dst, src, len)
+            || (self == Stores::Cached && x86::trips_string_copy(dst, src, len))
+        {
             // SAFETY: the caller's condition, and the processor has AVX.
             return unsafe { x86::backwards(dst, src, len) };
         }
@@ -86,7 +88,7 @@ pub(crate) unsafe fn fill(dst: *mut u8, len: usize, pattern: &[u8]) {
         let mut seed = done;
         while done < len {
             let step = seed.min(len - done);
-            ptr::copy_nonoverlapping(dst, dst.add(done), step);
+            Stores::Cached.copy(dst.add(done), dst, step);
             done += step;
             if seed < 8 << 10 {
                 seed = done;
@@ -151,6 +153,16 @@ mod x86 {
     pub(super) fn trips_over_stores(dst: *mut u8, src: *const u8, len: usize) -> bool {
         len >= 4096
             && (1..8 * LINE).contains(&(dst.addr().wrapping_sub(src.addr()) % (1 << 20)))
+            && is_x86_feature_detected!("avx")
+    }
+
+    /// On AMD's Zen 3, `rep movsb` to a few bytes past its source, modulo a page, runs at a tenth of
+    /// its speed, and `memcpy` may use it. Only AMD has SSE4a.
+    #[inline]
+    pub(super) fn trips_string_copy(dst: *mut u8, src: *const u8, len: usize) -> bool {
+        len >= 2048
+            && (1..LINE / 2).contains(&(dst.addr().wrapping_sub(src.addr()) % 4096))
+            && is_x86_feature_detected!("sse4a")
             && is_x86_feature_detected!("avx")
     }
 
@@ -219,9 +231,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_copy_to_just_past_a_mebibyte_is_exact() {
+    fn a_copy_to_just_past_a_page_or_a_mebibyte_is_exact() {
         let original: Vec<u8> = (0..=250).cycle().take(2 << 20).collect();
-        for (from, past, len) in [(0, 1, 4096), (5, 63, 4099), (64, 64, 70_001), (3, 511, 8191)] {
+        let mebibyte = [(0, 1, 4096), (5, 63, 4099), (64, 64, 70_001), (3, 511, 8191)];
+        for (from, past, len) in mebibyte.into_iter().chain([(0, 4097, 2048), (7, 4127, 2111)]) {
             let (mut bytes, mut expected) = (original.clone(), original.clone());
             let (to, start) = (from + (1 << 20) + past, bytes.as_mut_ptr());
             expected.copy_within(from..from + len, to);

@@ -26,12 +26,13 @@ pub(crate) fn memory() -> usize {
 }
 
 /// The cache that one core has to itself. The shared one says little inside a virtual machine.
+/// Cores with less than 1 MiB have a quick shared one, and behave as if they had that much.
 pub(crate) fn private_cache() -> usize {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     // SAFETY: `sysconf` takes any name, and answers zero or less where it does not know.
     if let Ok(bytes @ 1..) = usize::try_from(unsafe { libc::sysconf(libc::_SC_LEVEL2_CACHE_SIZE) })
     {
-        return bytes.clamp(512 << 10, 4 << 20).next_power_of_two();
+        return bytes.clamp(1 << 20, 4 << 20).next_power_of_two();
     }
     1 << 20
 }

@@ -141,3 +141,18 @@ pub(crate) fn for_each_piece(total: usize, piece: usize, each: impl Fn(Range<usi
     };
     work(total.div_ceil(piece), &take_pieces, take_pieces);
 }
+
+/// As [`for_each_piece`], but helpers start at the far end. Memory that is used again then stays
+/// with the core that has it, which matters where cores share no cache.
+pub(crate) fn from_both_ends(total: usize, piece: usize, each: impl Fn(Range<usize>) + Sync) {
+    let count = total.div_ceil(piece);
+    let (taken, by_helpers) = (AtomicUsize::new(0), AtomicUsize::new(0));
+    let is_left = || taken.fetch_add(1, Ordering::Relaxed) < count;
+    let take = |index: usize| each(index * piece..total.min((index + 1) * piece));
+    let help = || {
+        while is_left() {
+            take(count - 1 - by_helpers.fetch_add(1, Ordering::Relaxed));
+        }
+    };
+    work(count, &help, || (0..count).take_while(|_| is_left()).for_each(take));
+}

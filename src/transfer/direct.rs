@@ -98,7 +98,7 @@ pub(super) unsafe fn copy_apart(
         return unsafe { copy_piece(addresses, window, stores) };
     }
     let (len, cost) = (window.len(), window.layout.cost());
-    crew::for_each_piece(len, window.layout.piece(piece_for(cost, tuning)), |range| {
+    crew::from_both_ends(len, window.layout.piece(piece_for(cost, tuning)), |range| {
         let (part, by) = window.part(range);
         // SAFETY: the pieces are disjoint parts of the caller's ranges.
         unsafe { copy_piece([addresses[0] + by[0], addresses[1] + by[1]], &part, stores) };
@@ -124,7 +124,7 @@ pub(super) unsafe fn fill(address: usize, len: usize, pattern: &[u8], tuning: &T
     let repeated = pattern.repeat(repeats);
     let tile = if repeated.is_empty() { pattern } else { &repeated };
     let stores = stores_for(len, tuning);
-    crew::for_each_piece(len, piece_for(len, tuning), |Range { start, end }| {
+    crew::from_both_ends(len, piece_for(len, tuning), |Range { start, end }| {
         let dst = (address + start) as *mut u8;
         // SAFETY: the pieces are disjoint parts of the caller's range.
         unsafe {
