@@ -16,9 +16,7 @@ impl Stores {
     #[inline]
     pub(crate) unsafe fn copy(self, dst: *mut u8, src: *const u8, len: usize) {
         #[cfg(target_arch = "x86_64")]
-        if x86::trips_over_stores(dst, src, len)
-            || (self == Stores::Cached && x86::trips_string_copy(dst, src, len))
-        {
+        if len >= x86::TRIPS_FROM && x86::trips(dst, src, self) {
             // SAFETY: the caller's condition, and the processor has AVX.
             return unsafe { x86::backwards(dst, src, len) };
         }
@@ -52,6 +50,13 @@ impl Stores {
     }
 }
 
+/// Through the cache.
+#[inline]
+pub(crate) unsafe fn copy(dst: *mut u8, src: *const u8, len: usize) {
+    // SAFETY: the caller's condition.
+    unsafe { Stores::Cached.copy(dst, src, len) }
+}
+
 /// As `memmove`: here alone, the ranges may overlap.
 #[inline]
 pub(crate) unsafe fn copy_or_shift(dst: *mut u8, src: *const u8, len: usize) {
@@ -59,7 +64,7 @@ pub(crate) unsafe fn copy_or_shift(dst: *mut u8, src: *const u8, len: usize) {
     unsafe {
         match dst.addr().abs_diff(src.addr()) < len {
             true => ptr::copy(src, dst, len),
-            false => Stores::Cached.copy(dst, src, len),
+            false => copy(dst, src, len),
         }
     }
 }
@@ -88,7 +93,7 @@ pub(crate) unsafe fn fill(dst: *mut u8, len: usize, pattern: &[u8]) {
         let mut seed = done;
         while done < len {
             let step = seed.min(len - done);
-            Stores::Cached.copy(dst.add(done), dst, step);
+            copy(dst.add(done), dst, step);
             done += step;
             if seed < 8 << 10 {
                 seed = done;
@@ -147,23 +152,22 @@ mod x86 {
 
     pub(super) const LINE: usize = 64;
 
-    /// Intel's cores take a load for a repeat of a recent store if their physical addresses agree
-    /// modulo 1 MiB. So in huge pages, a forward copy to a few bytes past that runs at a third of its speed.
-    #[inline]
-    pub(super) fn trips_over_stores(dst: *mut u8, src: *const u8, len: usize) -> bool {
-        len >= 4096
-            && (1..8 * LINE).contains(&(dst.addr().wrapping_sub(src.addr()) % (1 << 20)))
-            && is_x86_feature_detected!("avx")
-    }
+    pub(super) const TRIPS_FROM: usize = 2048;
 
-    /// On AMD's Zen 3, `rep movsb` to a few bytes past its source, modulo a page, runs at a tenth of
-    /// its speed, and `memcpy` may use it. Only AMD has SSE4a.
+    /// Whether a forward copy would crawl, because `dst` is a few bytes past `src` modulo some size.
     #[inline]
-    pub(super) fn trips_string_copy(dst: *mut u8, src: *const u8, len: usize) -> bool {
-        len >= 2048
-            && (1..LINE / 2).contains(&(dst.addr().wrapping_sub(src.addr()) % 4096))
-            && is_x86_feature_detected!("sse4a")
-            && is_x86_feature_detected!("avx")
+    pub(super) fn trips(dst: *mut u8, src: *const u8, stores: super::Stores) -> bool {
+        let past = dst.addr().wrapping_sub(src.addr());
+        // Intel's cores take a load for a repeat of a recent store if their physical addresses
+        // agree modulo 1 MiB, as they do in huge pages. That leaves a third of the speed.
+        let over_stores = || (1..8 * LINE).contains(&(past % (1 << 20)));
+        // On AMD's Zen 3, the `rep movsb` of `memcpy` keeps a tenth. Only AMD has SSE4a.
+        let string_copy = || {
+            (1..LINE / 2).contains(&(past % 4096))
+                && stores == super::Stores::Cached
+                && is_x86_feature_detected!("sse4a")
+        };
+        (over_stores() || string_copy()) && is_x86_feature_detected!("avx")
     }
 
     /// `len` must be at least a line.

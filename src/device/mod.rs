@@ -19,7 +19,7 @@ pub use tuning::Tuning;
 
 use crate::{
     Error, Kind, Result,
-    driver::{DeviceInfo, Driver, KindInfo},
+    driver::{ALIGNMENT, DeviceInfo, Driver, KindInfo, Place},
     kernel::BuildCache,
     kind::Api,
     pool::{Block, Pool, Scratch, Stats},
@@ -186,6 +186,13 @@ impl Device {
     /// As [`Device::plain_scratch`], of host memory that can stand for the kind in `pinned_slot`.
     pub(crate) fn pinned_scratch(&self, len: usize) -> Result<Scratch> {
         Scratch::take(&self.pinned_scratch, len)
+    }
+
+    /// As [`Device::pinned_scratch`], for a copy to or from `place`. A CPU driver's `memcpy` can
+    /// crawl between ends that lie differently in their cache lines.
+    pub(crate) fn pinned_scratch_for(&self, place: Place, len: usize) -> Result<Scratch> {
+        let lead = if self.info().shares_ram { place.offset % ALIGNMENT } else { 0 };
+        self.pinned_scratch(lead + len).map(|scratch| scratch.skip(lead))
     }
 
     pub(crate) fn set_staging_limit(&self, bytes: usize) {

@@ -12,7 +12,7 @@ pub(crate) mod shapes;
 mod strided;
 mod view;
 
-use std::{ops::RangeBounds, ptr};
+use std::ops::RangeBounds;
 
 use bytemuck::Pod;
 pub use cursor::Cursor;
@@ -116,7 +116,7 @@ impl MemoryHandle {
             return self.write_routed(offset, data);
         };
         // SAFETY: `quick` checked the range and passed the gate, and `&mut self` excludes `data`.
-        unsafe { ptr::copy_nonoverlapping(data.as_ptr(), dst, data.len()) };
+        unsafe { bytes::copy(dst, data.as_ptr(), data.len()) };
         Ok(())
     }
 
@@ -131,7 +131,7 @@ impl MemoryHandle {
             return self.read_routed(offset, out);
         };
         // SAFETY: `quick` checked the range and passed the gate, and `out` is exclusive.
-        unsafe { ptr::copy_nonoverlapping(src, out.as_mut_ptr(), out.len()) };
+        unsafe { bytes::copy(out.as_mut_ptr(), src, out.len()) };
         Ok(())
     }
 

@@ -145,9 +145,8 @@ impl MemoryHandle {
             return run_now(&piece.write_many(parts)?);
         };
         // SAFETY: `quick_batch` checked each part and passed the gate, and `&mut self` excludes them.
-        parts.for_each(|(at, data)| unsafe {
-            base.add(at).copy_from_nonoverlapping(data.as_ptr(), data.len())
-        });
+        parts
+            .for_each(|(at, data)| unsafe { bytes::copy(base.add(at), data.as_ptr(), data.len()) });
         Ok(())
     }
 
@@ -157,7 +156,7 @@ impl MemoryHandle {
         {
             for (at, out) in parts {
                 // SAFETY: `quick_batch` checked the part and passed the gate, and `out` is exclusive.
-                unsafe { base.add(*at).copy_to_nonoverlapping(out.as_mut_ptr(), out.len()) };
+                unsafe { bytes::copy(out.as_mut_ptr(), base.add(*at), out.len()) };
             }
             return Ok(());
         }
@@ -183,7 +182,7 @@ impl MemoryHandle {
         {
             for (at, range) in parts {
                 // SAFETY: `quick_batch` checked both ends and passed the gate, and `&mut self` excludes `src`.
-                unsafe { to.add(*at).copy_from_nonoverlapping(from.add(range.start), range.len()) };
+                unsafe { bytes::copy(to.add(*at), from.add(range.start), range.len()) };
             }
             return Ok(());
         }

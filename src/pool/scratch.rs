@@ -25,6 +25,12 @@ impl Scratch {
         Ok(Self { pool: pool.clone(), place: block.memory.place, block: Some(block) })
     }
 
+    /// Leaves out its first bytes.
+    pub(crate) fn skip(mut self, bytes: usize) -> Self {
+        self.place = self.place.add(bytes);
+        self
+    }
+
     pub(crate) fn place(&self) -> Place {
         self.place
     }

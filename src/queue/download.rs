@@ -12,7 +12,7 @@ use bytemuck::Pod;
 use super::{Event, EventFuture, Queue};
 use crate::{
     Error, Result,
-    backends::host::pages,
+    backends::host::{bytes, pages},
     sync::Mutex,
     transfer::{End, Transfer},
     work::Work,
@@ -68,7 +68,8 @@ impl<T: Pod> Download<T> {
         // the `Vec`, and any bytes are a valid `T`.
         unsafe {
             if let Some(End::Scratch { scratch, .. }) = self.pinned.take() {
-                vec.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(
+                bytes::copy(
+                    vec.as_mut_ptr().cast(),
                     scratch.place().pointer(),
                     self.count * size_of::<T>(),
                 );

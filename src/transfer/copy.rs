@@ -123,11 +123,11 @@ impl Transfer {
         let (domain, len) = (self.domain(), self.layout.bytes());
         let device = domain.device();
         let on_stream =
-            self.ends.iter().any(|end| end.belongs_to(link) && !end.spot().is_resident());
-        if !on_stream || len == 0 || len > device.tuning.detach_up_to || link.check().is_err() {
+            self.ends.iter().find(|end| end.belongs_to(link) && !end.spot().is_resident())?;
+        if len == 0 || len > device.tuning.detach_up_to || link.check().is_err() {
             return None;
         }
-        let scratch = Arc::new(device.pinned_scratch(len).ok()?);
+        let scratch = Arc::new(device.pinned_scratch_for(on_stream.spot().place, len).ok()?);
         Some(End::Scratch { domain: domain.sibling(device.pinned_slot), scratch })
     }
 

@@ -209,7 +209,7 @@ impl<F: Borrow<File> + Sync> Work for FileTransfer<F> {
         // SAFETY: the gate has cleared the range, and the pipeline gives each piece its own room.
         unsafe {
             if self.is_small()
-                && let Ok(scratch) = memory.device.pinned_scratch(self.len)
+                && let Ok(scratch) = memory.device.pinned_scratch_for(memory.place, self.len)
             {
                 return self.through_scratch(role, &scratch);
             }
