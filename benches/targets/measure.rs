@@ -115,6 +115,7 @@ impl Bench {
                     "piece" => &mut tuning.piece,
                     "share" => &mut tuning.share,
                     "ring" => &mut tuning.ring,
+                    "bounce" => &mut tuning.bounce,
                     "smallest_chunk" => &mut tuning.smallest_chunk,
                     "largest_chunk" => &mut tuning.largest_chunk,
                     "fillers" => &mut tuning.fillers,

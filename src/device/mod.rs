@@ -173,14 +173,15 @@ impl Device {
     }
 
     /// How much of a copy of `len` bytes should go through plain scratch memory at a time. Once
-    /// that runs short it is less, so that there is some for all.
+    /// that runs short it is less, so that there is some for all. In host RAM it is always less,
+    /// so that it stays in the cache.
     pub(crate) fn bounce_for(&self, len: usize) -> usize {
         let (full, small) = (self.tuning.bounce, self.tuning.smallest_bounce());
         let is_short = || {
             let Stats { in_use, limit, .. } = self.plain_scratch.stats();
             limit.is_some_and(|limit| in_use + len.min(full) > limit / 4 * 3)
         };
-        len.min(if len > small && is_short() { small } else { full })
+        len.min(if len > small && (self.tuning.shares_ram || is_short()) { small } else { full })
     }
 
     /// As [`Device::plain_scratch`], of host memory that can stand for the kind in `pinned_slot`.
