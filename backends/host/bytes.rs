@@ -69,6 +69,18 @@ pub(crate) unsafe fn copy_or_shift(dst: *mut u8, src: *const u8, len: usize) {
     }
 }
 
+/// Whether `rep movsb`, which `memcpy` and the kernel use, keeps only a tenth of its speed where
+/// the destination is `past` bytes after the source. AMD's Zen 3 does.
+#[inline]
+pub(crate) fn string_copy_crawls(past: usize) -> bool {
+    // Only AMD has SSE4a.
+    #[cfg(target_arch = "x86_64")]
+    let is_prone = || is_x86_feature_detected!("sse4a") && is_x86_feature_detected!("ermsb");
+    #[cfg(not(target_arch = "x86_64"))]
+    let is_prone = || false;
+    (1..32).contains(&(past % 4096)) && is_prone()
+}
+
 /// Starts to bring a line into the cache. Any address will do.
 #[inline]
 pub(crate) fn prefetch(address: *const u8) {
@@ -161,12 +173,7 @@ mod x86 {
         // Intel's cores take a load for a repeat of a recent store if their physical addresses
         // agree modulo 1 MiB, as they do in huge pages. That leaves a third of the speed.
         let over_stores = || (1..8 * LINE).contains(&(past % (1 << 20)));
-        // On AMD's Zen 3, the `rep movsb` of `memcpy` keeps a tenth. Only AMD has SSE4a.
-        let string_copy = || {
-            (1..LINE / 2).contains(&(past % 4096))
-                && stores == super::Stores::Cached
-                && is_x86_feature_detected!("sse4a")
-        };
+        let string_copy = || stores == super::Stores::Cached && super::string_copy_crawls(past);
         (over_stores() || string_copy()) && is_x86_feature_detected!("avx")
     }
 

@@ -192,7 +192,11 @@ impl Device {
     /// As [`Device::pinned_scratch`], for a copy to or from `place`. A CPU driver's `memcpy` can
     /// crawl between ends that lie differently in their cache lines.
     pub(crate) fn pinned_scratch_for(&self, place: Place, len: usize) -> Result<Scratch> {
-        let lead = if self.info().shares_ram { place.offset % ALIGNMENT } else { 0 };
+        let lead = match place.offset % ALIGNMENT {
+            // A line further on, so as not to lie just past a file's pages either.
+            odd @ 1.. if self.info().shares_ram => ALIGNMENT + odd,
+            _ => 0,
+        };
         self.pinned_scratch(lead + len).map(|scratch| scratch.skip(lead))
     }
 

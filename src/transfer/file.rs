@@ -11,8 +11,9 @@ use super::{
 };
 use crate::{
     Error, Result,
+    backends::host::{bytes, pages},
     device::Ring,
-    driver::MapMode,
+    driver::{ALIGNMENT, MapMode},
     gate::{Access, Claims},
     pool::Scratch,
     work::{Label, Work},
@@ -88,11 +89,33 @@ unsafe fn exchange(
 
 impl<F: Borrow<File> + Sync> FileTransfer<F> {
     /// Moves one range of the transfer, which lies at `address`.
-    pub(crate) unsafe fn piece(
-        &self,
-        Range { start, end }: Range<usize>,
-        address: usize,
-    ) -> Result<()> {
+    pub(crate) unsafe fn piece(&self, range: Range<usize>, address: usize) -> Result<()> {
+        const DETOUR: usize = 256 << 10;
+        let in_page = (self.position + range.start as u64) % 4096;
+        let past_file = |address: usize| address.wrapping_sub(in_page as usize);
+        let crawls = self.direction == Direction::Load
+            && range.len() >= 2048
+            && bytes::string_copy_crawls(past_file(address));
+        let room = crawls.then(|| pages::reserve::<u8>(range.len().min(DETOUR) + ALIGNMENT));
+        let Some(Ok(mut room)) = room else {
+            // SAFETY: the caller's condition.
+            return unsafe { self.in_one_go(range, address) };
+        };
+        let start = room.as_mut_ptr();
+        let via = start.wrapping_add(past_file(start.addr()).wrapping_neg() % ALIGNMENT);
+        for at in range.clone().step_by(DETOUR) {
+            let len = DETOUR.min(range.end - at);
+            // SAFETY: the room holds `len` bytes from `via`, which the read fills, and the part is
+            // within the caller's piece.
+            unsafe {
+                self.in_one_go(at..at + len, via as usize)?;
+                bytes::copy((address + (at - range.start)) as *mut u8, via, len);
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn in_one_go(&self, Range { start, end }: Range<usize>, address: usize) -> Result<()> {
         let mut done = 0;
         while start + done < end {
             let position = self.position + (start + done) as u64;

@@ -18,6 +18,7 @@ pub const CHILDREN: &[child::Program] = &[("no-room", load_and_store_with_no_roo
 pub fn cases() -> Vec<Trial> {
     let mut trials = cases!(all() =>
         loads_and_stores_are_positional,
+        a_load_to_just_past_a_page_is_exact,
         a_range_past_the_end_changes_nothing,
         a_file_in_the_wrong_mode_changes_nothing,
         a_file_cut_short_midway_spoils_the_destination,
@@ -45,6 +46,18 @@ fn loads_and_stores_are_positional(domain: &Domain) -> Outcome {
         assert_eq!((source.stream_position()?, target.stream_position()?), (77, 4));
     }
     assert_same(&contents(&target)?, &[b"he", &data[9..]].concat());
+    Ok(())
+}
+
+/// Some processors take another way there.
+fn a_load_to_just_past_a_page_is_exact(domain: &Domain) -> Outcome {
+    let (data, mut model) = (noise(3 * MIB, 1), vec![0; 3 * MIB]);
+    let (file, mut handle) = (file_of(&data)?, domain.create(model.len())?);
+    for (at, from, len) in [(3, 0, 2 * MIB + 7), (8200, 4090, 600 * KIB + 1), (4133, 6, 2048)] {
+        handle.load(at, &file, from as u64..(from + len) as u64)?;
+        model[at..at + len].copy_from_slice(&data[from..from + len]);
+        assert_holds(&handle, &model);
+    }
     Ok(())
 }
 
