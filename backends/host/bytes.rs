@@ -4,6 +4,9 @@
 
 use std::ptr;
 
+/// Shorter copies are quick wherever their ends lie.
+pub(crate) const CRAWLS_FROM: usize = 2048;
+
 /// Whether stores go through the cache. Bypassing it saves reading each line before writing it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stores {
@@ -16,7 +19,7 @@ impl Stores {
     #[inline]
     pub(crate) unsafe fn copy(self, dst: *mut u8, src: *const u8, len: usize) {
         #[cfg(target_arch = "x86_64")]
-        if len >= x86::TRIPS_FROM && x86::trips(dst, src, self) {
+        if len >= CRAWLS_FROM && x86::trips(dst, src, self) {
             // SAFETY: the caller's condition, and the processor has AVX.
             return unsafe { x86::backwards(dst, src, len) };
         }
@@ -163,8 +166,6 @@ mod x86 {
     use std::{arch::x86_64::*, ptr};
 
     pub(super) const LINE: usize = 64;
-
-    pub(super) const TRIPS_FROM: usize = 2048;
 
     /// Whether a forward copy would crawl, because `dst` is a few bytes past `src` modulo some size.
     #[inline]

@@ -94,7 +94,7 @@ impl<F: Borrow<File> + Sync> FileTransfer<F> {
         let in_page = (self.position + range.start as u64) % 4096;
         let past_file = |address: usize| address.wrapping_sub(in_page as usize);
         let crawls = self.direction == Direction::Load
-            && range.len() >= 2048
+            && range.len() >= bytes::CRAWLS_FROM
             && bytes::string_copy_crawls(past_file(address));
         let room = crawls.then(|| pages::reserve::<u8>(range.len().min(DETOUR) + ALIGNMENT));
         let Some(Ok(mut room)) = room else {

@@ -199,6 +199,7 @@ impl Plain for Memory {
             .unwrap();
     }
 
+    #[cfg(feature = "dlpack")]
     fn take_back(&self) {
         let (name, mut address) =
             (sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER, 0u64);

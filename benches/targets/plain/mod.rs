@@ -73,6 +73,7 @@ pub trait Plain {
     fn advise(&self, _offset: usize, _len: usize) {}
 
     /// Checks the address and waits for the whole device, where other libraries could use both.
+    #[cfg(feature = "dlpack")]
     fn take_back(&self) {}
 
     fn pins_in_place(&self) -> bool {
@@ -244,6 +245,7 @@ impl Plain for ByHost {
         self.driver().inspect(|plain| plain.bind());
     }
 
+    #[cfg(feature = "dlpack")]
     fn take_back(&self) {
         self.driver().inspect(|plain| plain.take_back());
     }
