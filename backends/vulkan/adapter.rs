@@ -50,6 +50,10 @@ pub(crate) struct Adapter {
     pub(crate) family: u32,
     pub(super) queues: u32,
     pub(super) timestamp_bits: u32,
+    /// The device works in the host's cached RAM.
+    pub(super) shares_ram: bool,
+    /// It has memory of its own, and can run the copy shader.
+    pub(super) copies_by_shader: bool,
 }
 
 pub(super) fn text(name: Result<&CStr, impl Sized>) -> String {
@@ -76,6 +80,7 @@ impl Adapter {
         let mut extensions = vec![
             ash::ext::external_memory_host::NAME,
             ash::khr::external_memory_fd::NAME,
+            ash::khr::push_descriptor::NAME,
             // Only with this may timestamps of different submissions and queues be compared.
             ash::ext::calibrated_timestamps::NAME,
         ];
@@ -117,7 +122,13 @@ impl Adapter {
         };
         let (name, version) = (text(v12.driver_name_as_c_str()), text(v12.driver_info_as_c_str()));
         let minor = vk::api_version_minor(properties.api_version);
+        let shares_ram = properties.device_type != vk::PhysicalDeviceType::DISCRETE_GPU
+            && device_types[0].flags.contains(MAPPABLE | Flags::HOST_CACHED);
         Ok(Self {
+            shares_ram,
+            copies_by_shader: !shares_ram
+                && queues.queue_flags.contains(QueueFlags::COMPUTE)
+                && extensions.contains(&ash::khr::push_descriptor::NAME),
             instance: instance.clone(),
             raw,
             device_uuid: v11.device_uuid,

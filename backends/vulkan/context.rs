@@ -9,6 +9,7 @@ use super::{
     library::Named,
     memory::{Buffer, Usage},
     queue::{MAX_QUEUES, Queue},
+    shader::CopyShader,
     timestamps::Timestamps,
 };
 use crate::{Result, base::Mutex};
@@ -20,6 +21,7 @@ pub(crate) struct Context {
     pub(super) queues: Vec<Queue>,
     pub(super) usage: Mutex<Usage>,
     pub(super) timestamps: Mutex<Timestamps>,
+    pub(super) shader: Mutex<Option<CopyShader>>,
     byte_table: OnceLock<Buffer>,
 }
 
@@ -63,8 +65,8 @@ impl Context {
                 }
             }
         }
-        let (usage, timestamps, byte_table) = Default::default();
-        Ok(Self { adapter: adapter.clone(), device, queues, usage, timestamps, byte_table })
+        let (usage, timestamps, shader, byte_table) = Default::default();
+        Ok(Self { adapter: adapter.clone(), device, queues, usage, timestamps, shader, byte_table })
     }
 
     /// A buffer whose byte `n` is `n`. Vulkan fills only whole words, so the ends of a fill are

@@ -1,6 +1,6 @@
 //! Listing Vulkan devices.
 
-use ash::vk::{self, ExternalMemoryFeatureFlags as Features, MemoryPropertyFlags as Flags};
+use ash::vk::{self, ExternalMemoryFeatureFlags as Features};
 
 use super::{
     Vulkan,
@@ -90,7 +90,7 @@ fn describe(adapter: Adapter) -> Vulkan {
         device_uuid: Some(adapter.device_uuid),
         driver_uuid: adapter.driver_uuid,
         is_gpu: adapter.properties.device_type != vk::PhysicalDeviceType::CPU,
-        shares_ram: !adapter.is_discrete() && local.flags.contains(MAPPABLE | Flags::HOST_CACHED),
+        shares_ram: adapter.shares_ram,
         import_pins: adapter.import_alignment.is_some(),
         ram_copies: RamCopies::Never,
         copies_runs: true,

@@ -1,4 +1,4 @@
-//! Vulkan 1.2, with transfer commands alone: there is no shader.
+//! Vulkan 1.2, with transfer commands, and one [shader] for long copies within a card.
 //!
 //! A [`Stream`] gathers steps and submits them to one of a few [queues](queue) of one family.
 
@@ -12,6 +12,7 @@ mod plain;
 mod queue;
 #[cfg(target_os = "linux")]
 mod screen;
+mod shader;
 #[cfg(unix)]
 mod shared;
 mod step;

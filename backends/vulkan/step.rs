@@ -1,11 +1,14 @@
-//! Transfer commands that wait to be submitted, and the barriers between them.
+//! Commands that wait to be submitted, and the barriers between them.
 
 use std::ops::Range;
 
 use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stage};
 use smallvec::SmallVec;
 
-use super::memory::{Atoms, Buffer};
+use super::{
+    memory::{Atoms, Buffer},
+    shader::CopyShader,
+};
 
 /// A step is compared with all since the last barrier, so there are at most this many of those.
 const MAX_UNORDERED: usize = 32;
@@ -32,10 +35,11 @@ impl Span<'_> {
 
 enum Source<'a> {
     Buffer(Span<'a>, Regions),
+    Shader(Span<'a>, CopyShader, vk::BufferCopy),
     Word(u32),
 }
 
-/// One `vkCmdCopyBuffer` or `vkCmdFillBuffer`.
+/// One `vkCmdCopyBuffer`, `vkCmdFillBuffer` or dispatch.
 pub(super) struct Step<'a> {
     dst: Span<'a>,
     source: Source<'a>,
@@ -53,13 +57,29 @@ impl<'a> Step<'a> {
         Self { dst, source: Source::Buffer(src, regions) }
     }
 
+    /// The conditions of [`CopyShader::record`] hold for the copy.
+    pub(super) fn dispatch(
+        [dst, src]: [&'a Buffer; 2],
+        shader: CopyShader,
+        copy: vk::BufferCopy,
+    ) -> Self {
+        let dst = Span { buffer: dst, range: copy.dst_offset..copy.dst_offset + copy.size };
+        Self {
+            dst,
+            source: Source::Shader(Span { buffer: src, range: shader.reads(copy) }, shader, copy),
+        }
+    }
+
     /// The range starts and ends on a word.
     pub(super) fn fill(buffer: &'a Buffer, range: Range<u64>, word: u32) -> Self {
         Self { dst: Span { buffer, range }, source: Source::Word(word) }
     }
 
     fn src(&self) -> Option<&Span<'a>> {
-        if let Source::Buffer(src, _) = &self.source { Some(src) } else { None }
+        match &self.source {
+            Source::Buffer(src, _) | Source::Shader(src, ..) => Some(src),
+            Source::Word(_) => None,
+        }
     }
 
     /// The non-coherent memory that it writes.
@@ -113,17 +133,20 @@ pub(super) unsafe fn record(
             unsafe { device.cmd_pipeline_barrier(commands, all, all, flags, &[], &transfer, &[]) };
         }
     };
-    let both = Access::TRANSFER_READ | Access::TRANSFER_WRITE;
-    hand_over([vk::QUEUE_FAMILY_EXTERNAL, family], [Access::NONE, both]);
-    let barrier = |stage, access| {
-        let memory = [vk::MemoryBarrier::default()
-            .src_access_mask(Access::TRANSFER_WRITE)
-            .dst_access_mask(access)];
+    // A queue that only transfers must not be told of shaders.
+    let has_dispatch = steps.iter().any(|step| matches!(step.source, Source::Shader(..)));
+    let (mut stages, mut writes, mut reads) =
+        (Stage::TRANSFER, Access::TRANSFER_WRITE, Access::TRANSFER_READ);
+    if has_dispatch {
+        stages |= Stage::COMPUTE_SHADER;
+        (writes, reads) = (writes | Access::SHADER_WRITE, reads | Access::SHADER_READ);
+    }
+    hand_over([vk::QUEUE_FAMILY_EXTERNAL, family], [Access::NONE, reads | writes]);
+    let barrier = |later, access| {
+        let memory = [vk::MemoryBarrier::default().src_access_mask(writes).dst_access_mask(access)];
         let flags = vk::DependencyFlags::empty();
-        // SAFETY: the caller's condition. Every queue has these stages.
-        unsafe {
-            device.cmd_pipeline_barrier(commands, Stage::TRANSFER, stage, flags, &memory, &[], &[])
-        };
+        // SAFETY: the caller's condition. The queue has the stages that its steps use.
+        unsafe { device.cmd_pipeline_barrier(commands, stages, later, flags, &memory, &[], &[]) };
     };
     let mut unordered = 0;
     for (index, step @ Step { dst, source }) in steps.iter().enumerate() {
@@ -132,7 +155,7 @@ pub(super) unsafe fn record(
             || earlier.len() == MAX_UNORDERED
             || earlier.iter().any(|it| it.conflicts_with(step))
         {
-            barrier(Stage::TRANSFER, both);
+            barrier(stages, reads | writes);
             unordered = index;
         }
         let (to, Range { start, end }) = (dst.buffer.raw, dst.range.clone());
@@ -142,14 +165,21 @@ pub(super) unsafe fn record(
                 Source::Buffer(src, regions) => {
                     device.cmd_copy_buffer(commands, src.buffer.raw, to, regions);
                 }
+                Source::Shader(src, shader, copy) => {
+                    shader.record((device, commands), [to, src.buffer.raw], *copy);
+                }
                 Source::Word(word) => {
                     device.cmd_fill_buffer(commands, to, start, end - start, *word)
                 }
             }
         }
     }
+    if has_dispatch {
+        // The next submission's first barrier may name transfers alone.
+        barrier(stages, reads | writes);
+    }
     if !steps.is_empty() {
         barrier(Stage::HOST, Access::HOST_READ | Access::HOST_WRITE);
     }
-    hand_over([family, vk::QUEUE_FAMILY_EXTERNAL], [Access::TRANSFER_WRITE, Access::NONE]);
+    hand_over([family, vk::QUEUE_FAMILY_EXTERNAL], [writes, Access::NONE]);
 }

@@ -10,6 +10,7 @@ use super::{
     library::Named,
     memory::Buffer,
     queue::MAX_QUEUES,
+    shader::MAX_DISPATCH,
     step::{self, Regions, Step},
     timestamps::Timestamp,
 };
@@ -26,6 +27,8 @@ const MAX_COST: u64 = 1 << 30;
 const SLOW_BYTE: u64 = 4;
 /// Starting a region takes about as long as moving this many bytes.
 const REGION_COST: u64 = 16 << 10;
+/// No card's cache has longer lines.
+const LINE: u64 = 256;
 
 pub(super) struct Stream {
     pub(super) context: &'static Context,
@@ -97,21 +100,34 @@ impl Stream {
         // SAFETY: the caller's places are live until the work ends.
         let ((dst, to), (src, from)) = unsafe { (Buffer::at(dst), Buffer::at(src)) };
         let (byte_cost, mut regions, mut cost) = (self.byte_cost([dst, src]), Regions::new(), 0);
+        let on_device = dst.base == 0 && src.base == 0;
         for run in runs {
-            for part in parts(0..run.len as u64, MAX_COST / byte_cost) {
-                let size = part.end - part.start;
-                let own_cost = REGION_COST.max(size * byte_cost);
+            let (dst_offset, src_offset) = (to + run.at[0] as u64, from + run.at[1] as u64);
+            let size = run.len as u64;
+            let copy = |Range { start, end }| vk::BufferCopy {
+                src_offset: src_offset + start,
+                dst_offset: dst_offset + start,
+                size: end - start,
+            };
+            let mut body = size..size;
+            if let Some(shader) = on_device.then(|| self.context.shader_for(size)).flatten() {
+                body = shader.body(copy(0..size));
+                for part in parts(body.clone(), MAX_DISPATCH).map(copy) {
+                    self.push(Step::dispatch([dst, src], shader, part), part.size * byte_cost)?;
+                }
+            }
+            let rest = [0..body.start, body.end..size].map(|it| parts(it, MAX_COST / byte_cost));
+            for part in rest.into_iter().flatten().map(copy) {
+                let own_cost = REGION_COST.max(part.size * byte_cost);
                 if cost + own_cost > MAX_COST {
                     self.push(Step::copy(dst, src, std::mem::take(&mut regions)), cost)?;
                     cost = 0;
                 }
-                let [dst_offset, src_offset] =
-                    [to + run.at[0] as u64, from + run.at[1] as u64].map(|at| at + part.start);
-                regions.push(vk::BufferCopy { src_offset, dst_offset, size });
+                regions.push(part);
                 cost += own_cost;
             }
         }
-        self.push(Step::copy(dst, src, regions), cost)
+        if regions.is_empty() { Ok(()) } else { self.push(Step::copy(dst, src, regions), cost) }
     }
 
     /// The pattern has 1, 2 or 4 bytes.
@@ -133,7 +149,10 @@ impl Stream {
         }
         let (word, byte_cost) =
             (u32::from_ne_bytes([0, 1, 2, 3].map(byte_at)), self.byte_cost([buffer; 2]));
-        parts(words, MAX_COST / byte_cost).try_for_each(|part| {
+        // A card fills at half its speed unless the range starts on a line.
+        let first_line = words.start.next_multiple_of(LINE).min(words.end);
+        let body = parts(first_line..words.end, MAX_COST / byte_cost);
+        parts(words.start..first_line, LINE).chain(body).try_for_each(|part| {
             let cost = REGION_COST.max((part.end - part.start) * byte_cost);
             self.push(Step::fill(buffer, part, word), cost)
         })

@@ -43,6 +43,9 @@ pub(super) struct Record {
     pub(super) types: Vec<u32>,
     /// The bytes that each submission filled.
     pub(super) submissions: Vec<u64>,
+    /// How many times a pipeline was asked for.
+    pub(super) pipelines: usize,
+    pub(super) refuses_pipelines: bool,
     /// Polls find no progress.
     pub(super) is_paused: bool,
     pub(super) is_lost: bool,
@@ -171,8 +174,12 @@ hooks! {
         }
     }
 
-    "vkEnumerateDeviceExtensionProperties" fn no_extensions(_: Physical, _: *const c_char, count: *mut u32, _: *mut c_void) -> Code {
-        count.write(0);
+    "vkEnumerateDeviceExtensionProperties" fn extensions(_: Physical, _: *const c_char, count: *mut u32, out: *mut vk::ExtensionProperties) -> Code {
+        count.write(1);
+        if !out.is_null() {
+            let named = vk::ExtensionProperties::default().extension_name(ash::khr::push_descriptor::NAME);
+            out.write(named.expect("the name is short"));
+        }
         Code::SUCCESS
     }
 
@@ -255,6 +262,17 @@ hooks! {
         if !HOLLOW.lock().contains(&buffer) {
             real().1.cmd_fill_buffer(commands, buffer, start, len, word);
         }
+    }
+
+    "vkCreateComputePipelines" fn pipeline(device: vk::Device, cache: vk::PipelineCache, count: u32, info: *const vk::ComputePipelineCreateInfo<'_>, none: Unused, out: *mut vk::Pipeline) -> Code {
+        let is_refused = with(device, |Device { record, .. }| {
+            record.pipelines += 1;
+            record.refuses_pipelines
+        });
+        if is_refused {
+            return Code::ERROR_OUT_OF_HOST_MEMORY;
+        }
+        (real().1.fp_v1_0().create_compute_pipelines)(device, cache, count, info, none, out)
     }
 
     "vkQueueSubmit" fn submit(queue: vk::Queue, count: u32, info: &vk::SubmitInfo<'_>, _: vk::Fence) -> Code {

@@ -82,6 +82,23 @@ impl Opened {
         change(&mut DEVICES.lock()[self.number].record);
     }
 
+    /// Copies that are long enough for the shader, each read by a copy command that follows it.
+    fn assert_long_copies_are_exact(&self, len: usize, offsets: &[(usize, usize)]) -> Result<()> {
+        let data: Vec<u8> = (0..=250).cycle().take(len + 1024).collect();
+        let (source, queue) = (self.domain.create_from(&data)?, self.domain.queue()?);
+        let mut handle = self.domain.create(data.len())?;
+        for &(to, from) in offsets {
+            let (len, mut expected) = (len + to % 19, vec![0xFF; data.len()]);
+            expected[to..to + len].copy_from_slice(&data[from..from + len]);
+            queue.fill(&mut handle, .., &[0xFF])?;
+            queue.copy(&mut handle, to, &source, from..from + len)?;
+            let mut pinned = self.domain.pinned().create(data.len())?;
+            queue.copy(&mut pinned, 0, &handle, ..)?;
+            assert!(*pinned.map(..)? == *expected, "from {from} to {to}");
+        }
+        Ok(())
+    }
+
     fn assert_agrees(&self) {
         let domains = [self.domain.clone(), self.domain.pinned(), Domain::host()];
         Harness::new(&domains).cases(15).check().unwrap_or_else(|failure| panic!("{failure}"));
@@ -106,11 +123,39 @@ fn one_queue_that_only_transfers_serves_all() -> Result<()> {
     let families = vec![(QueueFlags::VIDEO_DECODE_KHR, 2), (QueueFlags::TRANSFER, 1)];
     let card = Opened::new(Card { families, ..with_an_aperture() })?;
     card.assert_agrees();
-    assert_eq!(card.record().family, 1);
+    card.assert_long_copies_are_exact(1 << 20, &[(3, 0)])?;
+    assert_eq!((card.record().family, card.record().pipelines), (1, 0));
     // It has no clock either, so the host's serves.
     let event = card.domain.timed_queue()?.fill(&mut card.domain.create(64)?, .., &[1])?;
     event.wait()?;
     assert!(event.times().is_some());
+    Ok(())
+}
+
+#[test]
+#[ignore = "it needs lavapipe"]
+fn the_shader_copies_exactly_at_every_offset() -> Result<()> {
+    let card = Opened::new(discrete())?;
+    let offsets = (0..17).flat_map(|from| [(0, from), (256 + from, 16), (15 * from, 255 - from)]);
+    card.assert_long_copies_are_exact(1 << 20, &offsets.collect::<Vec<_>>())?;
+    card.assert_long_copies_are_exact(65 << 20, &[(5, 2)])?;
+    let mut handle = card.domain.create(5 << 20)?;
+    handle.fill(1.., b"odd")?;
+    handle.copy_within(1..=2 << 20, 2 << 20 | 2)?;
+    assert!(handle.map(2 << 20 | 2..)?[..2 << 20].chunks(3).all(|it| b"odd".starts_with(it)));
+    assert_eq!(card.record().pipelines, 1);
+    Ok(())
+}
+
+#[test]
+#[ignore = "it needs lavapipe"]
+fn a_shader_that_does_not_build_is_tried_again() -> Result<()> {
+    let card = Opened::new(discrete())?;
+    for (is_refused, asked) in [(true, 1), (false, 2), (false, 2)] {
+        card.change(|record| record.refuses_pipelines = is_refused);
+        card.assert_long_copies_are_exact(1 << 20, &[(3, 0)])?;
+        assert_eq!(card.record().pipelines, asked);
+    }
     Ok(())
 }
 
