@@ -1,24 +1,29 @@
-// Copies 16-byte words between storage buffers. The source may start at any byte.
+// Copies runs of bytes between two storage buffers, at any offsets. It touches no other byte.
 // scripts/make-spirv compiles this to copy.spv, which the crate embeds.
 #version 450
+#extension GL_EXT_shader_8bit_storage : require
 
-// backends/vulkan/shader.rs counts on the product of these two.
-const uint THREADS = 128, WORDS_PER_THREAD = 4;
+// Each row of groups copies one run.
+layout(local_size_x = 128) in;
 
-layout(local_size_x = THREADS) in;
-layout(binding = 0) restrict writeonly buffer Destination { uvec4 dst[]; };
-layout(binding = 1) restrict readonly buffer Source { uvec4 src[]; };
-layout(push_constant) uniform Values {
-    uint words;
-    // How many bytes of the source come before the first that is copied.
-    uint skip;
+struct Run {
+    uint dst, src, len;
 };
 
-uvec4 load(uint word) {
-    uint first = word + skip / 16, lanes = skip % 16 / 4, bits = skip % 4 * 8;
-    uvec4 a = src[first];
-    if (skip % 16 == 0) return a;
-    uvec4 b = src[first + 1];
+layout(binding = 0) writeonly buffer DstWords { uvec4 dst_words[]; };
+layout(binding = 0) writeonly buffer DstBytes { uint8_t dst_bytes[]; };
+layout(binding = 1) readonly buffer SrcWords { uvec4 src_words[]; };
+layout(binding = 1) readonly buffer SrcBytes { uint8_t src_bytes[]; };
+layout(binding = 2) readonly buffer Table { Run table[]; };
+// A single run needs no table.
+layout(push_constant) uniform Values { Run only; };
+
+// The 16 bytes that start `shift` bytes into a word.
+uvec4 load(uint word, uint shift) {
+    uvec4 a = src_words[word];
+    if (shift == 0) return a;
+    uvec4 b = src_words[word + 1];
+    uint lanes = shift / 4, bits = shift % 4 * 8;
     uvec4 by1 = uvec4(a.yzw, b.x), by2 = uvec4(a.zw, b.xy), by3 = uvec4(a.w, b.xyz);
     uvec4 low = lanes == 0 ? a : lanes == 1 ? by1 : lanes == 2 ? by2 : by3;
     uvec4 high = lanes == 0 ? by1 : lanes == 1 ? by2 : lanes == 2 ? by3 : b;
@@ -26,9 +31,21 @@ uvec4 load(uint word) {
 }
 
 void main() {
-    uint first = gl_WorkGroupID.x * THREADS * WORDS_PER_THREAD + gl_LocalInvocationID.x;
-    for (uint turn = 0; turn < WORDS_PER_THREAD; turn++) {
-        uint word = first + turn * THREADS;
-        if (word < words) dst[word] = load(word);
+    Run run = only;
+    if (gl_NumWorkGroups.y > 1) run = table[gl_WorkGroupID.y];
+    uint thread = gl_GlobalInvocationID.x, threads = gl_NumWorkGroups.x * gl_WorkGroupSize.x;
+
+    // A shifted load takes two words, and a margin at each end keeps them within the run.
+    uint shift = (run.src - run.dst) % 16, margin = shift == 0 ? 0 : 16;
+    uint head = min(run.len, -run.dst % 16 + margin);
+    uint words = (run.len - min(run.len, head + margin)) / 16;
+
+    // The two ends have fewer bytes than a group has threads.
+    uint at = thread < head ? thread : thread + 16 * words;
+    if (at < run.len) dst_bytes[run.dst + at] = src_bytes[run.src + at];
+
+    uint to = (run.dst + head) / 16, from = (run.src + head) / 16;
+    for (uint word = thread; word < words; word += threads) {
+        dst_words[to + word] = load(from + word, shift);
     }
 }

@@ -100,8 +100,13 @@ impl Adapter {
         if imports {
             all = all.push_next(&mut host);
         }
-        // SAFETY: the device knows each structure in the chain.
-        unsafe { instance.get_physical_device_properties2(raw, &mut all) };
+        let mut features = vk::PhysicalDeviceVulkan12Features::default();
+        // SAFETY: the device knows each structure in the chains.
+        unsafe {
+            instance.get_physical_device_properties2(raw, &mut all);
+            let mut all = vk::PhysicalDeviceFeatures2::default().push_next(&mut features);
+            instance.get_physical_device_features2(raw, &mut all);
+        }
 
         let mut external = vk::ExternalBufferProperties::default();
         if cfg!(unix) && extensions.contains(&ash::khr::external_memory_fd::NAME) {
@@ -127,6 +132,7 @@ impl Adapter {
         Ok(Self {
             shares_ram,
             copies_by_shader: !shares_ram
+                && features.storage_buffer8_bit_access == vk::TRUE
                 && queues.queue_flags.contains(QueueFlags::COMPUTE)
                 && extensions.contains(&ash::khr::push_descriptor::NAME),
             instance: instance.clone(),

@@ -21,7 +21,7 @@ pub(crate) struct Context {
     pub(super) queues: Vec<Queue>,
     pub(super) usage: Mutex<Usage>,
     pub(super) timestamps: Mutex<Timestamps>,
-    pub(super) shader: Mutex<Option<CopyShader>>,
+    pub(super) shader: Mutex<Option<&'static CopyShader>>,
     byte_table: OnceLock<Buffer>,
 }
 
@@ -40,10 +40,11 @@ impl Context {
             .queue_family_index(adapter.family)
             .queue_priorities(&priorities[..adapter.queues as usize])];
         let extensions: Vec<_> = adapter.extensions.iter().map(|name| name.as_ptr()).collect();
-        // Every Vulkan 1.2 device has both.
+        // Every Vulkan 1.2 device has the first two.
         let mut features = vk::PhysicalDeviceVulkan12Features::default()
             .timeline_semaphore(true)
-            .host_query_reset(true);
+            .host_query_reset(true)
+            .storage_buffer8_bit_access(adapter.copies_by_shader);
         let info = vk::DeviceCreateInfo::default()
             .queue_create_infos(&queues)
             .enabled_extension_names(&extensions)

@@ -40,7 +40,7 @@ pub(super) enum Origin {
 
 /// The `object` of a [`Place`] is the address of one of these.
 pub(crate) struct Buffer {
-    context: &'static Context,
+    pub(super) context: &'static Context,
     pub(crate) raw: vk::Buffer,
     pub(crate) memory: vk::DeviceMemory,
     /// `Some` once the memory is counted in [`Usage`].

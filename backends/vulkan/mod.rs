@@ -1,4 +1,4 @@
-//! Vulkan 1.2, with transfer commands, and one [shader] for long copies within a card.
+//! Vulkan 1.2, with transfer commands, and one [shader] for the copies that those do slowly.
 //!
 //! A [`Stream`] gathers steps and submits them to one of a few [queues](queue) of one family.
 

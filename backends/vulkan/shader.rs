@@ -1,52 +1,87 @@
-//! The one shader, which copies within a card's memory. A driver may give `vkCmdCopyBuffer` to a
-//! copy engine, which is several times slower than that memory, and slower still at odd offsets.
+//! The one shader, which does the copies that `vkCmdCopyBuffer` does slowly. A driver may give that
+//! command to a copy engine, which is several times slower than the card's memory, is slower still at
+//! odd offsets, and takes microseconds to start each region.
 
 use std::{io::Cursor, ops::Range};
 
 use ash::vk;
 
-use super::{Context, library::Named};
+use super::{Buffer, Context, library::Named, queue::MAX_QUEUES};
 use crate::{Error, Result};
 
-/// The shader moves whole words of this size.
-const WORD: u64 = 16;
-/// What one work group of `backends/kernels/copy.comp` copies.
-const GROUP_BYTES: u32 = 128 * 4 * 16;
-/// A shorter copy takes about as long as its submission, whatever carries it out.
-const MIN_COPY: u64 = 1 << 20;
-/// Every device takes a descriptor of this range, and a dispatch of this many groups.
-pub(super) const MAX_DISPATCH: u64 = 64 << 20;
+/// What one work group copies, unless its run is longer than the mean.
+const GROUP_BYTES: u64 = 8 << 10;
+/// Every device takes a descriptor of this range, and a dispatch with that many groups.
+pub(super) const MAX_REGION: u64 = 64 << 20;
+/// The most that `vkCmdUpdateBuffer` takes.
+const TABLE_BYTES: usize = 64 << 10;
+pub(super) const MAX_REGIONS: usize = TABLE_BYTES / size_of::<Run>();
+/// Fewer regions, and fewer bytes on the card, take less time than their submission does.
+const MIN_REGIONS: usize = 32;
+const MIN_BYTES: u64 = 1 << 20;
 
-/// Its objects live as long as the device.
-#[derive(Clone, Copy)]
+/// The offsets in the destination and the source, and the length, as `copy.comp` has them.
+type Run = [u32; 3];
+
+/// It lives as long as the device.
 pub(super) struct CopyShader {
     pipeline: vk::Pipeline,
     layout: vk::PipelineLayout,
     push_descriptors: vk::PFN_vkCmdPushDescriptorSetKHR,
-    /// Descriptors start at multiples of this.
-    alignment: u64,
+    /// One table of runs for each queue.
+    tables: Buffer,
+}
+
+/// One run of the shader.
+pub(super) struct Dispatch {
+    shader: &'static CopyShader,
+    /// The ranges of the destination's descriptor and the source's.
+    pub(super) ranges: [Range<u64>; 2],
+    runs: Vec<Run>,
 }
 
 impl Context {
-    /// The shader for a copy of `len` bytes within device memory, if it would gain. It is built on
-    /// first need.
-    pub(super) fn shader_for(&self, len: u64) -> Option<CopyShader> {
-        if len < MIN_COPY || !self.adapter.copies_by_shader {
-            return None;
-        }
+    /// The regions as a dispatch, if that is quicker than a copy command. There are at most
+    /// [`MAX_REGIONS`], and `bounds` are their bounding ranges in the destination and the source.
+    pub(super) fn dispatch_for(
+        &'static self,
+        regions: &[vk::BufferCopy],
+        bounds: [Range<u64>; 2],
+        is_on_card: bool,
+    ) -> Option<Dispatch> {
+        let limits = &self.adapter.properties.limits;
+        let alignment = limits.min_storage_buffer_offset_alignment.max(16);
+        let ranges = bounds.map(|range| range.start / alignment * alignment..range.end);
+        let fits =
+            ranges.iter().all(|it| it.end - it.start <= limits.max_storage_buffer_range.into());
+        let gains = regions.len() >= MIN_REGIONS
+            || (is_on_card && regions.iter().map(|it| it.size).sum::<u64>() >= MIN_BYTES);
+        let shader = (self.adapter.copies_by_shader && fits && gains).then(|| self.shader())??;
+        #[expect(clippy::cast_possible_truncation, reason = "the ranges fit in 32 bits")]
+        let run = |it: &vk::BufferCopy| {
+            [it.dst_offset - ranges[0].start, it.src_offset - ranges[1].start, it.size]
+                .map(|n| n as u32)
+        };
+        Some(Dispatch { shader, runs: regions.iter().map(run).collect(), ranges })
+    }
+
+    /// Builds it on first need. After a failure, the next copy tries again.
+    fn shader(&'static self) -> Option<&'static CopyShader> {
         let mut shader = self.shader.lock();
         if shader.is_none() {
-            *shader = crate::backends::signals::preserved(|| CopyShader::new(self)).ok();
+            let built = crate::backends::signals::preserved(|| CopyShader::new(self));
+            *shader = built.ok().map(|built| &*Box::leak(Box::new(built)));
         }
         *shader
     }
 }
 
 impl CopyShader {
-    fn new(Context { adapter, device, .. }: &Context) -> Result<Self> {
+    fn new(context @ Context { adapter, device, .. }: &'static Context) -> Result<Self> {
+        let tables = Buffer::on_device(context, MAX_QUEUES * TABLE_BYTES)?;
         let code = ash::util::read_spv(&mut Cursor::new(include_bytes!("../kernels/copy.spv")));
         let (code, compute) = (code.map_err(Error::io)?, vk::ShaderStageFlags::COMPUTE);
-        let bindings = [0, 1].map(|binding| {
+        let bindings = [0, 1, 2].map(|binding| {
             vk::DescriptorSetLayoutBinding::default()
                 .binding(binding)
                 .descriptor_type(vk::DescriptorType::STORAGE_BUFFER)
@@ -56,10 +91,10 @@ impl CopyShader {
         let set = vk::DescriptorSetLayoutCreateInfo::default()
             .flags(vk::DescriptorSetLayoutCreateFlags::PUSH_DESCRIPTOR_KHR)
             .bindings(&bindings);
-        let values = [vk::PushConstantRange::default().stage_flags(compute).size(8)];
+        let values = [vk::PushConstantRange::default().stage_flags(compute).size(3 * 4)];
         let (mut sets, mut layout, mut module) = <([vk::DescriptorSetLayout; 1], _, _)>::default();
         // SAFETY: each description is complete, the code is valid, and `copies_by_shader` says that
-        // the extension is enabled. Destroying a null object does nothing.
+        // what it needs is enabled. Destroying a null object does nothing.
         let pipeline = unsafe {
             let pipeline = (|| {
                 sets[0] = device.create_descriptor_set_layout(&set, None)?;
@@ -84,60 +119,55 @@ impl CopyShader {
         };
         let extension = ash::khr::push_descriptor::Device::new(&adapter.instance, device);
         let push_descriptors = extension.fp().cmd_push_descriptor_set_khr;
-        let alignment = adapter.properties.limits.min_storage_buffer_offset_alignment.max(WORD);
-        Ok(Self { pipeline, layout, push_descriptors, alignment })
+        Ok(Self { pipeline, layout, push_descriptors, tables })
     }
+}
 
-    /// The part of a copy that the shader can do without touching a byte outside the copy.
-    pub(super) fn body(&self, copy: vk::BufferCopy) -> Range<u64> {
-        let mut start = copy.dst_offset.next_multiple_of(self.alignment) - copy.dst_offset;
-        let skip = (copy.src_offset + start) % self.alignment;
-        if skip > start {
-            start += self.alignment;
-        }
-        let read_ahead = skip.next_multiple_of(WORD) - skip;
-        start..start + (copy.size - start - read_ahead) / WORD * WORD
-    }
-
-    /// The range of the source that a dispatch reads, which is wider than what it copies.
-    pub(super) fn reads(&self, copy: vk::BufferCopy) -> Range<u64> {
-        let start = copy.src_offset - copy.src_offset % self.alignment;
-        start..(copy.src_offset + copy.size).next_multiple_of(WORD)
-    }
-
+impl Dispatch {
     /// # Safety
-    /// `commands` is recording, on the shader's device. The copy is a [body](Self::body) or a part
-    /// of one that starts at a multiple of [`MAX_DISPATCH`], and is no longer than that.
-    #[expect(clippy::cast_possible_truncation, reason = "the sizes are within MAX_DISPATCH")]
+    /// `commands` is recording, on the shader's device, for the queue with the index `queue`. The
+    /// regions lie within the buffers. `barrier` orders transfers and shaders, both ways.
     pub(super) unsafe fn record(
         &self,
-        (device, commands): (&ash::Device, vk::CommandBuffer),
+        (device, commands, queue): (&ash::Device, vk::CommandBuffer, usize),
         [dst, src]: [vk::Buffer; 2],
-        copy: vk::BufferCopy,
+        barrier: impl Fn(),
     ) {
-        let (read, size) = (self.reads(copy), copy.size as u32);
-        let buffers = [
-            vk::DescriptorBufferInfo { buffer: dst, offset: copy.dst_offset, range: copy.size },
-            vk::DescriptorBufferInfo {
-                buffer: src,
-                offset: read.start,
-                range: read.end - read.start,
-            },
-        ];
-        let writes = [0, 1].map(|binding| {
+        let Self { shader, ranges: [to, from], runs } = self;
+        let table = (queue * TABLE_BYTES) as u64..((queue + 1) * TABLE_BYTES) as u64;
+        let buffers = [(dst, to), (src, from), (shader.tables.raw, &table)].map(|(buffer, it)| {
+            [vk::DescriptorBufferInfo { buffer, offset: it.start, range: it.end - it.start }]
+        });
+        let writes = [0, 1, 2].map(|binding| {
             vk::WriteDescriptorSet::default()
                 .dst_binding(binding)
                 .descriptor_type(vk::DescriptorType::STORAGE_BUFFER)
-                .buffer_info(std::slice::from_ref(&buffers[binding as usize]))
+                .buffer_info(&buffers[binding as usize])
         });
-        let values = [size / WORD as u32, (copy.src_offset - read.start) as u32];
+        let bytes: u64 = runs.iter().map(|[.., len]| u64::from(*len)).sum();
+        #[expect(clippy::cast_possible_truncation, reason = "the regions are within their limits")]
+        let [groups, rows] =
+            [bytes.div_ceil(runs.len() as u64 * GROUP_BYTES) as u32, runs.len() as u32];
         let (point, stage) = (vk::PipelineBindPoint::COMPUTE, vk::ShaderStageFlags::COMPUTE);
-        // SAFETY: the caller's conditions. The descriptors and the values match the shader's.
+        // SAFETY: the caller's conditions. The descriptors and the values match the shader's, and
+        // only this queue uses this table.
         unsafe {
-            device.cmd_bind_pipeline(commands, point, self.pipeline);
-            (self.push_descriptors)(commands, point, self.layout, 0, 2, writes.as_ptr());
-            device.cmd_push_constants(commands, self.layout, stage, 0, bytemuck::bytes_of(&values));
-            device.cmd_dispatch(commands, size.div_ceil(GROUP_BYTES), 1, 1);
+            if rows > 1 {
+                barrier();
+                let runs = bytemuck::cast_slice(runs.as_flattened());
+                device.cmd_update_buffer(commands, shader.tables.raw, table.start, runs);
+                barrier();
+            }
+            device.cmd_bind_pipeline(commands, point, shader.pipeline);
+            (shader.push_descriptors)(commands, point, shader.layout, 0, 3, writes.as_ptr());
+            device.cmd_push_constants(
+                commands,
+                shader.layout,
+                stage,
+                0,
+                bytemuck::cast_slice(&runs[0]),
+            );
+            device.cmd_dispatch(commands, groups, rows, 1);
         }
     }
 }

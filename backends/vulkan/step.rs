@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::{
     memory::{Atoms, Buffer},
-    shader::CopyShader,
+    shader::Dispatch,
 };
 
 /// A step is compared with all since the last barrier, so there are at most this many of those.
@@ -35,7 +35,7 @@ impl Span<'_> {
 
 enum Source<'a> {
     Buffer(Span<'a>, Regions),
-    Shader(Span<'a>, CopyShader, vk::BufferCopy),
+    Shader(Span<'a>, Dispatch),
     Word(u32),
 }
 
@@ -46,27 +46,20 @@ pub(super) struct Step<'a> {
 }
 
 impl<'a> Step<'a> {
-    /// There is at least one region.
+    /// There is at least one region, and they are within the shader's limits.
     pub(super) fn copy(dst: &'a Buffer, src: &'a Buffer, regions: Regions) -> Self {
-        let span = |buffer, offset: fn(&vk::BufferCopy) -> u64| {
+        let bounds = |offset: fn(&vk::BufferCopy) -> u64| {
             let start = regions.iter().map(offset).min().unwrap_or(0);
-            let end = regions.iter().map(|region| offset(region) + region.size).max().unwrap_or(0);
-            Span { buffer, range: start..end }
+            start..regions.iter().map(|region| offset(region) + region.size).max().unwrap_or(0)
         };
-        let (dst, src) = (span(dst, |it| it.dst_offset), span(src, |it| it.src_offset));
-        Self { dst, source: Source::Buffer(src, regions) }
-    }
-
-    /// The conditions of [`CopyShader::record`] hold for the copy.
-    pub(super) fn dispatch(
-        [dst, src]: [&'a Buffer; 2],
-        shader: CopyShader,
-        copy: vk::BufferCopy,
-    ) -> Self {
-        let dst = Span { buffer: dst, range: copy.dst_offset..copy.dst_offset + copy.size };
-        Self {
-            dst,
-            source: Source::Shader(Span { buffer: src, range: shader.reads(copy) }, shader, copy),
+        let bounds = [bounds(|it| it.dst_offset), bounds(|it| it.src_offset)];
+        let is_on_card = dst.base == 0 && src.base == 0;
+        let dispatch = dst.context.dispatch_for(&regions, bounds.clone(), is_on_card);
+        let [to, from] = dispatch.as_ref().map_or(bounds, |it| it.ranges.clone());
+        let (dst, src) = (Span { buffer: dst, range: to }, Span { buffer: src, range: from });
+        match dispatch {
+            Some(dispatch) => Self { dst, source: Source::Shader(src, dispatch) },
+            None => Self { dst, source: Source::Buffer(src, regions) },
         }
     }
 
@@ -107,13 +100,13 @@ impl<'a> Step<'a> {
 
 /// Records the steps so that they act in order, after all earlier work on the queue, and so that
 /// the host can see what they wrote. `commands` must be recording, on the device of the steps,
-/// and be of the queue family `family`.
+/// and be for the queue `queue` of the family `family`.
 ///
 /// Nothing tells us when another holder will use a shared buffer, so each is acquired from the
 /// external queue family at the start, and released to it at the end.
 pub(super) unsafe fn record(
     device: &ash::Device,
-    (commands, family): (vk::CommandBuffer, u32),
+    (commands, family, queue): (vk::CommandBuffer, u32, usize),
     steps: &[Step<'_>],
 ) {
     let mut shared: Vec<_> = steps.iter().flat_map(Step::shared).collect();
@@ -148,6 +141,7 @@ pub(super) unsafe fn record(
         // SAFETY: the caller's condition. The queue has the stages that its steps use.
         unsafe { device.cmd_pipeline_barrier(commands, stages, later, flags, &memory, &[], &[]) };
     };
+    let order = || barrier(stages, reads | writes);
     let mut unordered = 0;
     for (index, step @ Step { dst, source }) in steps.iter().enumerate() {
         let earlier = &steps[unordered..index];
@@ -155,7 +149,7 @@ pub(super) unsafe fn record(
             || earlier.len() == MAX_UNORDERED
             || earlier.iter().any(|it| it.conflicts_with(step))
         {
-            barrier(stages, reads | writes);
+            order();
             unordered = index;
         }
         let (to, Range { start, end }) = (dst.buffer.raw, dst.range.clone());
@@ -165,8 +159,8 @@ pub(super) unsafe fn record(
                 Source::Buffer(src, regions) => {
                     device.cmd_copy_buffer(commands, src.buffer.raw, to, regions);
                 }
-                Source::Shader(src, shader, copy) => {
-                    shader.record((device, commands), [to, src.buffer.raw], *copy);
+                Source::Shader(src, dispatch) => {
+                    dispatch.record((device, commands, queue), [to, src.buffer.raw], order);
                 }
                 Source::Word(word) => {
                     device.cmd_fill_buffer(commands, to, start, end - start, *word)
@@ -176,7 +170,7 @@ pub(super) unsafe fn record(
     }
     if has_dispatch {
         // The next submission's first barrier may name transfers alone.
-        barrier(stages, reads | writes);
+        order();
     }
     if !steps.is_empty() {
         barrier(Stage::HOST, Access::HOST_READ | Access::HOST_WRITE);

@@ -10,7 +10,7 @@ use super::{
     library::Named,
     memory::Buffer,
     queue::MAX_QUEUES,
-    shader::MAX_DISPATCH,
+    shader::{MAX_REGION, MAX_REGIONS},
     step::{self, Regions, Step},
     timestamps::Timestamp,
 };
@@ -27,6 +27,10 @@ const MAX_COST: u64 = 1 << 30;
 const SLOW_BYTE: u64 = 4;
 /// Starting a region takes about as long as moving this many bytes.
 const REGION_COST: u64 = 16 << 10;
+/// From here on, a region is a step of its own. On the card it then gets as many threads as it needs,
+/// and across the link it goes to the copy engine.
+const LONG_ON_CARD: u64 = 1 << 20;
+const LONG_ACROSS_LINK: u64 = 64 << 10;
 /// No card's cache has longer lines.
 const LINE: u64 = 256;
 
@@ -100,30 +104,24 @@ impl Stream {
         // SAFETY: the caller's places are live until the work ends.
         let ((dst, to), (src, from)) = unsafe { (Buffer::at(dst), Buffer::at(src)) };
         let (byte_cost, mut regions, mut cost) = (self.byte_cost([dst, src]), Regions::new(), 0);
-        let on_device = dst.base == 0 && src.base == 0;
+        let long_region =
+            if dst.base == 0 && src.base == 0 { LONG_ON_CARD } else { LONG_ACROSS_LINK };
         for run in runs {
-            let (dst_offset, src_offset) = (to + run.at[0] as u64, from + run.at[1] as u64);
-            let size = run.len as u64;
-            let copy = |Range { start, end }| vk::BufferCopy {
-                src_offset: src_offset + start,
-                dst_offset: dst_offset + start,
-                size: end - start,
-            };
-            let mut body = size..size;
-            if let Some(shader) = on_device.then(|| self.context.shader_for(size)).flatten() {
-                body = shader.body(copy(0..size));
-                for part in parts(body.clone(), MAX_DISPATCH).map(copy) {
-                    self.push(Step::dispatch([dst, src], shader, part), part.size * byte_cost)?;
+            for part in parts(0..run.len as u64, MAX_REGION) {
+                let size = part.end - part.start;
+                let [dst_offset, src_offset] =
+                    [to + run.at[0] as u64, from + run.at[1] as u64].map(|at| at + part.start);
+                let region = vk::BufferCopy { src_offset, dst_offset, size };
+                let own_cost = REGION_COST.max(size * byte_cost);
+                if size >= long_region {
+                    self.push(Step::copy(dst, src, [region].into()), own_cost)?;
+                    continue;
                 }
-            }
-            let rest = [0..body.start, body.end..size].map(|it| parts(it, MAX_COST / byte_cost));
-            for part in rest.into_iter().flatten().map(copy) {
-                let own_cost = REGION_COST.max(part.size * byte_cost);
-                if cost + own_cost > MAX_COST {
+                if cost + own_cost > MAX_COST || regions.len() == MAX_REGIONS {
                     self.push(Step::copy(dst, src, std::mem::take(&mut regions)), cost)?;
                     cost = 0;
                 }
-                regions.push(part);
+                regions.push(region);
                 cost += own_cost;
             }
         }
@@ -211,7 +209,7 @@ impl Stream {
             }
             let written = self.steps.iter().filter_map(Step::written);
             queues[queue].submit(device, waits, written, |commands| {
-                step::record(device, (commands, self.context.adapter.family), &self.steps);
+                step::record(device, (commands, self.context.adapter.family, queue), &self.steps);
                 timestamp.inspect(|timestamp| timestamp.record(device, commands));
             })
         }?;

@@ -149,6 +149,34 @@ fn the_shader_copies_exactly_at_every_offset() -> Result<()> {
 
 #[test]
 #[ignore = "it needs lavapipe"]
+fn the_shader_copies_a_batch_exactly_between_both_kinds() -> Result<()> {
+    let data: Vec<u8> = (0..=250).cycle().take(2 << 20).collect();
+    let (mut random, mut parts, mut end) = (fastrand::Rng::with_seed(1), Vec::new(), 0);
+    let mut expected = vec![0xFF; 4 << 20];
+    // More parts than one table holds, and among them some that get a step of their own.
+    for number in 1..=6000 {
+        let long = [(100, 20_000), (200, 70_000), (300, 1_100_000)];
+        let len = long.iter().find(|it| it.0 == number).map_or(random.usize(1..400), |it| it.1);
+        let (to, from) = (end + random.usize(..3), random.usize(..data.len() - len));
+        end = to + len;
+        expected[to..end].copy_from_slice(&data[from..from + len]);
+        parts.push((to, from..from + len));
+    }
+    for card in [discrete(), Card { types: vec![(LOCAL, 1), (CACHED, 2)], ..discrete() }] {
+        let card = Opened::new(card)?;
+        let (own, pinned) = (&card.domain, &card.domain.pinned());
+        for (dst, src) in [(own, own), (own, pinned), (pinned, own)] {
+            let mut handle = dst.create_from(&vec![0xFF; expected.len()])?;
+            handle.copy_many_from(&src.create_from(&data)?, &parts)?;
+            assert!(handle.to_vec()? == expected, "from {src} to {dst}");
+        }
+        assert_eq!(card.record().pipelines, 1);
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "it needs lavapipe"]
 fn a_shader_that_does_not_build_is_tried_again() -> Result<()> {
     let card = Opened::new(discrete())?;
     for (is_refused, asked) in [(true, 1), (false, 2), (false, 2)] {
