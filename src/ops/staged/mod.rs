@@ -132,8 +132,10 @@ fn between_devices(copy: &RegionCopy<'_>) -> Result<()> {
     }
     // SAFETY: all that uses the region is dropped before the ring.
     let room = unsafe { region_of(&ring, owner) };
-    if guest.info().ram_copies == RamCopies::Never {
-        // The guest needs a ring of its own, so the cores have to take part.
+    if guest.info().ram_copies == RamCopies::Never
+        || !(guest.info().import_pins || guest.tuning.shares_ram)
+    {
+        // The guest cannot pin this ring. It needs one of its own, so the cores have to take part.
         let chunks = (0..copy.len()).step_by(room.len());
         let parts = chunks.map(|start| copy.part(start..copy.len().min(start + room.len())));
         let mut halves = parts.flat_map(|part| part.via(room));
