@@ -1,6 +1,6 @@
 //! An open device, and the points on its queues.
 
-use std::sync::OnceLock;
+use std::{sync::OnceLock, time::Duration};
 
 use ash::vk;
 
@@ -12,7 +12,13 @@ use super::{
     shader::CopyShader,
     timestamps::Timestamps,
 };
-use crate::{Result, base::Mutex};
+use crate::{
+    Result,
+    base::{Backoff, Mutex},
+};
+
+/// A card's driver may sleep in its wait, and wake too late by about this much.
+const POLL_FOR: Duration = Duration::from_micros(250);
 
 /// A `VkDevice` that lives as long as the process.
 pub(crate) struct Context {
@@ -93,8 +99,11 @@ impl Context {
     }
 
     pub(super) fn wait(&self, point: Point) -> Result<()> {
+        let mut backoff = Backoff::new(POLL_FOR);
         while !self.poll(point)? {
-            self.queues[point.queue].wait(&self.device, point.value)?;
+            if self.adapter.shares_ram || !backoff.spin() {
+                self.queues[point.queue].wait(&self.device, point.value)?;
+            }
         }
         Ok(())
     }

@@ -13,9 +13,10 @@ use crate::{Error, Result};
 const GROUP_BYTES: u64 = 8 << 10;
 /// Every device takes a descriptor of this range, and a dispatch with that many groups.
 pub(super) const MAX_REGION: u64 = 64 << 20;
+pub(super) const MAX_REGIONS: usize = 1 << 14;
+const TABLE_BYTES: usize = MAX_REGIONS * size_of::<Run>();
 /// The most that `vkCmdUpdateBuffer` takes.
-const TABLE_BYTES: usize = 64 << 10;
-pub(super) const MAX_REGIONS: usize = TABLE_BYTES / size_of::<Run>();
+const MAX_UPDATE: usize = 64 << 10;
 /// Fewer regions, and fewer bytes on the card, take less time than their submission does.
 const MIN_REGIONS: usize = 32;
 const MIN_BYTES: u64 = 1 << 20;
@@ -154,8 +155,10 @@ impl Dispatch {
         unsafe {
             if rows > 1 {
                 barrier();
-                let runs = bytemuck::cast_slice(runs.as_flattened());
-                device.cmd_update_buffer(commands, shader.tables.raw, table.start, runs);
+                let updates = bytemuck::cast_slice(runs.as_flattened()).chunks(MAX_UPDATE);
+                for (offset, bytes) in table.step_by(MAX_UPDATE).zip(updates) {
+                    device.cmd_update_buffer(commands, shader.tables.raw, offset, bytes);
+                }
                 barrier();
             }
             device.cmd_bind_pipeline(commands, point, shader.pipeline);

@@ -154,7 +154,24 @@ impl Bench {
     }
 
     /// The median seconds of one call of each contender. They take turns, after a warm-up.
-    pub fn race<const N: usize>(&self, mut contenders: [&mut dyn FnMut(); N]) -> [f64; N] {
+    pub fn race<const N: usize>(&self, contenders: [&mut dyn FnMut(); N]) -> [f64; N] {
+        self.race_after(0, contenders)
+    }
+
+    /// As [`Bench::race`], for contenders in different contexts of one card. The card takes longer
+    /// to switch between those than a short call does, so the first call of each turn is not timed.
+    pub fn race_across_contexts<const N: usize>(
+        &self,
+        contenders: [&mut dyn FnMut(); N],
+    ) -> [f64; N] {
+        self.race_after(1, contenders)
+    }
+
+    fn race_after<const N: usize>(
+        &self,
+        untimed: usize,
+        mut contenders: [&mut dyn FnMut(); N],
+    ) -> [f64; N] {
         // Quick calls are timed in batches, so that the clock does not count.
         let batches = contenders.each_mut().map(|call| {
             call();
@@ -167,6 +184,7 @@ impl Bench {
         let (start, mut samples) = (Instant::now(), [const { Vec::new() }; N]);
         while samples[0].len() < 3 || start.elapsed() < Duration::from_millis(self.options.millis) {
             for ((call, samples), batch) in contenders.iter_mut().zip(&mut samples).zip(batches) {
+                (0..untimed).for_each(|_| call());
                 samples.push(time(batch, call));
             }
         }

@@ -63,8 +63,10 @@ fn large(
         &what,
         &format!("first call {}", show(0, time(1, &mut || handle.write(0, data).unwrap()))),
     );
-    let [ours, bare] =
-        bench.race([&mut || handle.write(0, data).unwrap(), &mut || link.write(0, bytes())]);
+    let [ours, bare] = bench
+        .race_across_contexts([&mut || handle.write(0, data).unwrap(), &mut || {
+            link.write(0, bytes())
+        }]);
     bench.row(&what, len, ours, ("link (pinned)", bare), Target::Times(0.9));
     let staged = time(1, &mut || {
         bytes().copy_from_slice(data);
@@ -74,8 +76,10 @@ fn large(
 
     let what = format!("{domain} read {}", size(len));
     let link = theirs.best(bench, "download", len, &|it| it.read(0, bytes()));
-    let [ours, bare] =
-        bench.race([&mut || handle.read(0, out).unwrap(), &mut || link.read(0, bytes())]);
+    let [ours, bare] = bench
+        .race_across_contexts([&mut || handle.read(0, out).unwrap(), &mut || {
+            link.read(0, bytes())
+        }]);
     bench.row(&what, len, ours, ("link (pinned)", bare), Target::Times(0.9));
     assert!(equal(out, data));
     let staged = time(1, &mut || {
@@ -90,14 +94,17 @@ fn large(
 fn short(bench: &mut Bench, domain: &Domain, plain: &Memory, data: &[u8]) {
     for (len, floor) in [(64, Some(3e-6)), (64 * KIB, Some(8e-6)), (512 * KIB, None)] {
         let (mut handle, data) = (domain.create(len).unwrap(), &data[..len]);
-        let [ours, theirs] =
-            bench.race([&mut || handle.write(0, data).unwrap(), &mut || plain.write(0, data)]);
+        let [ours, theirs] = bench
+            .race_across_contexts([&mut || handle.write(0, data).unwrap(), &mut || {
+                plain.write(0, data)
+            }]);
         let (what, target) = (format!("{domain} write {}", size(len)), floor.map(Target::AtMost));
         bench.row(&what, len, ours, ("submit and fence", theirs), target.unwrap_or(Target::None));
         let (mut out, mut plain_out) = (vec![0; len], vec![0; len]);
-        let [ours, theirs] = bench.race([&mut || handle.read(0, &mut out).unwrap(), &mut || {
-            plain.read(0, &mut plain_out)
-        }]);
+        let [ours, theirs] = bench
+            .race_across_contexts([&mut || handle.read(0, &mut out).unwrap(), &mut || {
+                plain.read(0, &mut plain_out)
+            }]);
         let what = format!("{domain} read {}", size(len));
         bench.row(&what, len, ours, ("submit and fence", theirs), Target::None);
         assert!(out == data && plain_out == data);
@@ -110,7 +117,9 @@ fn fills(bench: &mut Bench, theirs: &Theirs, handle: &mut MemoryHandle) {
     for (period, at) in [(1, 0), (4, 1), (16, 0), (3, 5)] {
         let pattern: Vec<u8> = (1..=period).collect();
         let [ours, driver] = bench
-            .race([&mut || handle.fill(at.., &pattern).unwrap(), &mut || plain.fill(0, len, &[7])]);
+            .race_across_contexts([&mut || handle.fill(at.., &pattern).unwrap(), &mut || {
+                plain.fill(0, len, &[7])
+            }]);
         let what = format!("{domain} fill {}, {period} B at {at}", size(len));
         bench.row(&what, len, ours, ("vkCmdFillBuffer", driver), Target::Times(0.8));
         for start in [at, len / 2 - 32, len - 64] {
@@ -132,10 +141,10 @@ fn copies(
     let plain = theirs.best(bench, "copy", len, &|it| it.copy(0, (&theirs.source, 0), len));
     copy_ceilings(bench, theirs, len);
     for at in [0, 3] {
-        let [ours, driver] = bench
-            .race([&mut || handle.copy_from(at, source, ..len - at).unwrap(), &mut || {
-                plain.copy(at, (&theirs.source, 0), len - at)
-            }]);
+        let [ours, driver] = bench.race_across_contexts([
+            &mut || handle.copy_from(at, source, ..len - at).unwrap(),
+            &mut || plain.copy(at, (&theirs.source, 0), len - at),
+        ]);
         let what = format!("{domain} copy {} to {at}", size(len));
         bench.row(&what, len, ours, ("vkCmdCopyBuffer", driver), Target::Times(0.8));
     }
@@ -195,7 +204,8 @@ fn shapes(bench: &mut Bench, theirs: &Theirs, (handle, source): Ends<'_>, data: 
             "batch" => handle.copy_many_from(source, &parts),
             _ => handle.write_many(&slices),
         };
-        let [ours, driver] = bench.race([&mut || ours().unwrap(), &mut || regions(plain)]);
+        let [ours, driver] =
+            bench.race_across_contexts([&mut || ours().unwrap(), &mut || regions(plain)]);
         let mut turns = parts.iter().cycle();
         let one = time(SAMPLE, &mut || {
             start_part(plain, turns.next().unwrap());

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// Bounds the table of one command.
-const MAX_RUNS: usize = 4096;
+const MAX_RUNS: usize = 1 << 14;
 
 /// Whether the layout is a plain 2D rect that the driver's own call takes.
 #[inline]

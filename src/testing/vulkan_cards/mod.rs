@@ -154,9 +154,9 @@ fn the_shader_copies_a_batch_exactly_between_both_kinds() -> Result<()> {
     let (mut random, mut parts, mut end) = (fastrand::Rng::with_seed(1), Vec::new(), 0);
     let mut expected = vec![0xFF; 4 << 20];
     // More parts than one table holds, and among them some that get a step of their own.
-    for number in 1..=6000 {
+    for number in 1..=17_000 {
         let long = [(100, 20_000), (200, 70_000), (300, 1_100_000)];
-        let len = long.iter().find(|it| it.0 == number).map_or(random.usize(1..400), |it| it.1);
+        let len = long.iter().find(|it| it.0 == number).map_or(random.usize(1..200), |it| it.1);
         let (to, from) = (end + random.usize(..3), random.usize(..data.len() - len));
         end = to + len;
         expected[to..end].copy_from_slice(&data[from..from + len]);
