@@ -10,7 +10,7 @@ use super::{Buffer, Context, library::Named, queue::MAX_QUEUES};
 use crate::{Error, Result};
 
 /// What one work group copies, unless its run is longer than the mean.
-const GROUP_BYTES: u64 = 8 << 10;
+const GROUP_BYTES: u64 = 4 << 10;
 /// Every device takes a descriptor of this range, and a dispatch with that many groups.
 pub(super) const MAX_REGION: u64 = 64 << 20;
 pub(super) const MAX_REGIONS: usize = 1 << 14;
