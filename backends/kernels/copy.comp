@@ -3,7 +3,6 @@
 #version 450
 #extension GL_EXT_shader_8bit_storage : require
 
-// Each row of groups copies one run.
 layout(local_size_x = 128) in;
 
 struct Run {
@@ -15,8 +14,14 @@ layout(binding = 0) writeonly buffer DstBytes { uint8_t dst_bytes[]; };
 layout(binding = 1) readonly buffer SrcWords { uvec4 src_words[]; };
 layout(binding = 1) readonly buffer SrcBytes { uint8_t src_bytes[]; };
 layout(binding = 2) readonly buffer Table { Run table[]; };
-// A single run needs no table.
-layout(push_constant) uniform Values { Run only; };
+layout(push_constant) uniform Values {
+    // The runs are rows that lie these steps apart. If the first is empty, they are in the table.
+    Run first;
+    uint dst_step, src_step;
+    uint runs;
+    // Each run has this power of two of threads.
+    uint thread_bits;
+};
 
 // The 16 bytes that start `shift` bytes into a word.
 uvec4 load(uint word, uint shift) {
@@ -31,19 +36,21 @@ uvec4 load(uint word, uint shift) {
 }
 
 void main() {
-    Run run = only;
-    if (gl_NumWorkGroups.y > 1) run = table[gl_WorkGroupID.y];
-    uint thread = gl_GlobalInvocationID.x, threads = gl_NumWorkGroups.x * gl_WorkGroupSize.x;
+    uint index = gl_GlobalInvocationID.x >> thread_bits;
+    uint threads = 1u << thread_bits, thread = gl_GlobalInvocationID.x % threads;
+    if (index >= runs) return;
+    Run run = Run(first.dst + index * dst_step, first.src + index * src_step, first.len);
+    if (run.len == 0) run = table[index];
 
     // A shifted load takes two words, and a margin at each end keeps them within the run.
     uint shift = (run.src - run.dst) % 16, margin = shift == 0 ? 0 : 16;
     uint head = min(run.len, -run.dst % 16 + margin);
     uint words = (run.len - min(run.len, head + margin)) / 16;
 
-    // The two ends have fewer bytes than a group has threads.
-    uint at = thread < head ? thread : thread + 16 * words;
-    if (at < run.len) dst_bytes[run.dst + at] = src_bytes[run.src + at];
-
+    for (uint byte = thread; byte < run.len - 16 * words; byte += threads) {
+        uint at = byte < head ? byte : byte + 16 * words;
+        dst_bytes[run.dst + at] = src_bytes[run.src + at];
+    }
     uint to = (run.dst + head) / 16, from = (run.src + head) / 16;
     for (uint word = thread; word < words; word += threads) {
         dst_words[to + word] = load(from + word, shift);

@@ -9,17 +9,24 @@ use ash::vk;
 use super::{Buffer, Context, library::Named, queue::MAX_QUEUES};
 use crate::{Error, Result};
 
-/// What one work group copies, unless its run is longer than the mean.
-const GROUP_BYTES: u64 = 4 << 10;
-/// Every device takes a descriptor of this range, and a dispatch with that many groups.
+/// As in `copy.comp`.
+const GROUP_THREADS: u32 = 128;
+/// What one thread copies of a run of the mean length.
+const THREAD_BYTES: u64 = 32;
+/// Every device takes a dispatch of this many.
+const MAX_THREADS: u64 = 1 << 22;
+/// Each run gets at least this many threads, to fetch its odd bytes together.
+const MIN_THREADS: u64 = 4;
+pub(super) const MAX_ROWS: u64 = MAX_THREADS / MIN_THREADS;
+/// Every device takes a descriptor of this range.
 pub(super) const MAX_REGION: u64 = 64 << 20;
 pub(super) const MAX_REGIONS: usize = 1 << 14;
 const TABLE_BYTES: usize = MAX_REGIONS * size_of::<Run>();
 /// The most that `vkCmdUpdateBuffer` takes.
 const MAX_UPDATE: usize = 64 << 10;
-/// Fewer regions, and fewer bytes on the card, take less time than their submission does.
-const MIN_REGIONS: usize = 32;
-const MIN_BYTES: u64 = 1 << 20;
+/// Fewer regions, and fewer bytes, take less time than their submission does.
+pub(super) const MIN_REGIONS: u64 = 32;
+pub(super) const MIN_BYTES: u64 = 1 << 20;
 
 /// The offsets in the destination and the source, and the length, as `copy.comp` has them.
 type Run = [u32; 3];
@@ -33,37 +40,72 @@ pub(super) struct CopyShader {
     tables: Buffer,
 }
 
-/// One run of the shader.
+/// Up to [`MAX_REGIONS`] regions, or else one region that is repeated as up to [`MAX_ROWS`] rows.
+#[derive(Clone, Copy)]
+pub(super) struct Runs<'a> {
+    pub(super) regions: &'a [vk::BufferCopy],
+    pub(super) rows: u64,
+    /// From one row to the next, in the destination and in the source.
+    pub(super) step: [u64; 2],
+}
+
+impl Runs<'_> {
+    /// The bounding ranges in the destination and in the source.
+    pub(super) fn bounds(&self) -> [Range<u64>; 2] {
+        [0, 1].map(|end| {
+            let start = |it: &vk::BufferCopy| [it.dst_offset, it.src_offset][end];
+            let first_row = self.regions.iter().map(|it| start(it) + it.size).max().unwrap_or(0);
+            self.regions.iter().map(start).min().unwrap_or(0)
+                ..first_row + (self.rows - 1) * self.step[end]
+        })
+    }
+}
+
+/// One launch of the shader.
 pub(super) struct Dispatch {
     shader: &'static CopyShader,
     /// The ranges of the destination's descriptor and the source's.
     pub(super) ranges: [Range<u64>; 2],
-    runs: Vec<Run>,
+    table: Vec<Run>,
+    /// As `Values` in `copy.comp`.
+    values: [u32; 7],
 }
 
 impl Context {
-    /// The regions as a dispatch, if that is quicker than a copy command. There are at most
-    /// [`MAX_REGIONS`], and `bounds` are their bounding ranges in the destination and the source.
+    /// The runs as a dispatch, if that is quicker than a copy command.
+    #[expect(clippy::cast_possible_truncation, reason = "a descriptor's range has 32 bits")]
     pub(super) fn dispatch_for(
         &'static self,
-        regions: &[vk::BufferCopy],
-        bounds: [Range<u64>; 2],
+        runs: Runs<'_>,
         is_on_card: bool,
     ) -> Option<Dispatch> {
+        let Runs { regions, rows, step } = runs;
+        let count = regions.len() as u64 * rows;
+        let bytes = regions.iter().map(|it| it.size).sum::<u64>() * rows;
+        let is_odd = |it: &vk::BufferCopy| !(it.dst_offset | it.src_offset).is_multiple_of(4);
+        let gains = count >= MIN_REGIONS
+            || (bytes >= MIN_BYTES && (is_on_card || regions.iter().any(is_odd)));
+        if !(gains && self.adapter.copies_by_shader) {
+            return None;
+        }
         let limits = &self.adapter.properties.limits;
         let alignment = limits.min_storage_buffer_offset_alignment.max(16);
-        let ranges = bounds.map(|range| range.start / alignment * alignment..range.end);
+        let ranges = runs.bounds().map(|range| range.start / alignment * alignment..range.end);
         let fits =
             ranges.iter().all(|it| it.end - it.start <= limits.max_storage_buffer_range.into());
-        let gains = regions.len() >= MIN_REGIONS
-            || (is_on_card && regions.iter().map(|it| it.size).sum::<u64>() >= MIN_BYTES);
-        let shader = (self.adapter.copies_by_shader && fits && gains).then(|| self.shader())??;
-        #[expect(clippy::cast_possible_truncation, reason = "the ranges fit in 32 bits")]
+        let shader = fits.then(|| self.shader())??;
+
         let run = |it: &vk::BufferCopy| {
             [it.dst_offset - ranges[0].start, it.src_offset - ranges[1].start, it.size]
                 .map(|n| n as u32)
         };
-        Some(Dispatch { shader, runs: regions.iter().map(run).collect(), ranges })
+        let ([dst, src, len], table) = match regions {
+            [only] => (run(only), Vec::new()),
+            _ => ([0; 3], regions.iter().map(run).collect()),
+        };
+        let threads = (bytes / count / THREAD_BYTES).clamp(MIN_THREADS, MAX_THREADS / count);
+        let values = [dst, src, len, step[0] as u32, step[1] as u32, count as u32, threads.ilog2()];
+        Some(Dispatch { shader, ranges, table, values })
     }
 
     /// Builds it on first need. After a failure, the next copy tries again.
@@ -92,7 +134,7 @@ impl CopyShader {
         let set = vk::DescriptorSetLayoutCreateInfo::default()
             .flags(vk::DescriptorSetLayoutCreateFlags::PUSH_DESCRIPTOR_KHR)
             .bindings(&bindings);
-        let values = [vk::PushConstantRange::default().stage_flags(compute).size(3 * 4)];
+        let values = [vk::PushConstantRange::default().stage_flags(compute).size(7 * 4)];
         let (mut sets, mut layout, mut module) = <([vk::DescriptorSetLayout; 1], _, _)>::default();
         // SAFETY: each description is complete, the code is valid, and `copies_by_shader` says that
         // what it needs is enabled. Destroying a null object does nothing.
@@ -134,7 +176,12 @@ impl Dispatch {
         [dst, src]: [vk::Buffer; 2],
         barrier: impl Fn(),
     ) {
-        let Self { shader, ranges: [to, from], runs } = self;
+        let Self {
+            shader,
+            ranges: [to, from],
+            table: runs,
+            values: values @ [.., count, thread_bits],
+        } = self;
         let table = (queue * TABLE_BYTES) as u64..((queue + 1) * TABLE_BYTES) as u64;
         let buffers = [(dst, to), (src, from), (shader.tables.raw, &table)].map(|(buffer, it)| {
             [vk::DescriptorBufferInfo { buffer, offset: it.start, range: it.end - it.start }]
@@ -145,15 +192,11 @@ impl Dispatch {
                 .descriptor_type(vk::DescriptorType::STORAGE_BUFFER)
                 .buffer_info(&buffers[binding as usize])
         });
-        let bytes: u64 = runs.iter().map(|[.., len]| u64::from(*len)).sum();
-        #[expect(clippy::cast_possible_truncation, reason = "the regions are within their limits")]
-        let [groups, rows] =
-            [bytes.div_ceil(runs.len() as u64 * GROUP_BYTES) as u32, runs.len() as u32];
         let (point, stage) = (vk::PipelineBindPoint::COMPUTE, vk::ShaderStageFlags::COMPUTE);
         // SAFETY: the caller's conditions. The descriptors and the values match the shader's, and
         // only this queue uses this table.
         unsafe {
-            if rows > 1 {
+            if !runs.is_empty() {
                 barrier();
                 let updates = bytemuck::cast_slice(runs.as_flattened()).chunks(MAX_UPDATE);
                 for (offset, bytes) in table.step_by(MAX_UPDATE).zip(updates) {
@@ -168,9 +211,9 @@ impl Dispatch {
                 shader.layout,
                 stage,
                 0,
-                bytemuck::cast_slice(&runs[0]),
+                bytemuck::cast_slice(values),
             );
-            device.cmd_dispatch(commands, groups, rows, 1);
+            device.cmd_dispatch(commands, (count << thread_bits).div_ceil(GROUP_THREADS), 1, 1);
         }
     }
 }

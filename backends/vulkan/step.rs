@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::{
     memory::{Atoms, Buffer},
-    shader::Dispatch,
+    shader::{Dispatch, Runs},
 };
 
 /// A step is compared with all since the last barrier, so there are at most this many of those.
@@ -48,19 +48,21 @@ pub(super) struct Step<'a> {
 impl<'a> Step<'a> {
     /// There is at least one region, and they are within the shader's limits.
     pub(super) fn copy(dst: &'a Buffer, src: &'a Buffer, regions: Regions) -> Self {
-        let bounds = |offset: fn(&vk::BufferCopy) -> u64| {
-            let start = regions.iter().map(offset).min().unwrap_or(0);
-            start..regions.iter().map(|region| offset(region) + region.size).max().unwrap_or(0)
-        };
-        let bounds = [bounds(|it| it.dst_offset), bounds(|it| it.src_offset)];
-        let is_on_card = dst.base == 0 && src.base == 0;
-        let dispatch = dst.context.dispatch_for(&regions, bounds.clone(), is_on_card);
-        let [to, from] = dispatch.as_ref().map_or(bounds, |it| it.ranges.clone());
-        let (dst, src) = (Span { buffer: dst, range: to }, Span { buffer: src, range: from });
-        match dispatch {
-            Some(dispatch) => Self { dst, source: Source::Shader(src, dispatch) },
-            None => Self { dst, source: Source::Buffer(src, regions) },
+        let runs = Runs { regions: &regions, rows: 1, step: [0; 2] };
+        if let Some(step) = Self::by_shader(dst, src, runs) {
+            return step;
         }
+        let [to, from] = runs.bounds();
+        let source = Source::Buffer(Span { buffer: src, range: from }, regions);
+        Self { dst: Span { buffer: dst, range: to }, source }
+    }
+
+    /// `None` if the shader cannot do the copy, or would not gain.
+    pub(super) fn by_shader(dst: &'a Buffer, src: &'a Buffer, runs: Runs<'_>) -> Option<Self> {
+        let dispatch = dst.context.dispatch_for(runs, dst.base == 0 && src.base == 0)?;
+        let [to, from] = dispatch.ranges.clone();
+        let source = Source::Shader(Span { buffer: src, range: from }, dispatch);
+        Some(Self { dst: Span { buffer: dst, range: to }, source })
     }
 
     /// The range starts and ends on a word.

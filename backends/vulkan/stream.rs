@@ -10,15 +10,11 @@ use super::{
     library::Named,
     memory::Buffer,
     queue::MAX_QUEUES,
-    shader::{MAX_REGION, MAX_REGIONS},
+    shader::{MAX_REGION, MAX_REGIONS, MAX_ROWS, MIN_BYTES, MIN_REGIONS, Runs},
     step::{self, Regions, Step},
     timestamps::Timestamp,
 };
-use crate::{
-    Advice, Error, Result,
-    base::Place,
-    driver::{Command, Run},
-};
+use crate::{Advice, Error, Result, base::Place, driver::Command, layout::Strip};
 
 /// The most that a submission moves within a card's own memory. Systems reset a GPU that spends
 /// about two seconds on one.
@@ -27,12 +23,16 @@ const MAX_COST: u64 = 1 << 30;
 const SLOW_BYTE: u64 = 4;
 /// Starting a region takes about as long as moving this many bytes.
 const REGION_COST: u64 = 16 << 10;
-/// From here on, a region is a step of its own. On the card it then gets as many threads as it needs,
-/// and across the link it goes to the copy engine.
-const LONG_ON_CARD: u64 = 1 << 20;
-const LONG_ACROSS_LINK: u64 = 64 << 10;
 /// No card's cache has longer lines.
 const LINE: u64 = 256;
+
+/// Short regions that are to share a step.
+struct List {
+    dst: &'static Buffer,
+    src: &'static Buffer,
+    regions: Regions,
+    cost: u64,
+}
 
 pub(super) struct Stream {
     pub(super) context: &'static Context,
@@ -66,8 +66,10 @@ impl Stream {
                     self.after[queue] = self.after[queue].max(value);
                     Ok(())
                 }
-                Command::Copy { dst, src, len } => self.copy(dst, src, &[Run { at: [0; 2], len }]),
-                Command::CopyRuns { dst, src, runs } => self.copy(dst, src, runs),
+                Command::Copy { dst, src, len } => {
+                    self.copy(dst, src, &[Strip::single([0; 2], len)])
+                }
+                Command::CopyRuns { dst, src, strips } => self.copy(dst, src, strips),
                 Command::Fill { dst, len, pattern } => self.fill(dst, len, pattern),
                 Command::Advise { advice: Advice::Raw(_), .. } => {
                     Err(Error::unsupported("Vulkan takes no vendor's advice"))
@@ -100,32 +102,60 @@ impl Stream {
         Ok(())
     }
 
-    unsafe fn copy(&mut self, dst: Place, src: Place, runs: &[Run]) -> Result<()> {
+    unsafe fn copy(&mut self, dst: Place, src: Place, strips: &[Strip]) -> Result<()> {
         // SAFETY: the caller's places are live until the work ends.
         let ((dst, to), (src, from)) = unsafe { (Buffer::at(dst), Buffer::at(src)) };
-        let (byte_cost, mut regions, mut cost) = (self.byte_cost([dst, src]), Regions::new(), 0);
-        let long_region =
-            if dst.base == 0 && src.base == 0 { LONG_ON_CARD } else { LONG_ACROSS_LINK };
-        for run in runs {
-            for part in parts(0..run.len as u64, MAX_REGION) {
-                let size = part.end - part.start;
-                let [dst_offset, src_offset] =
-                    [to + run.at[0] as u64, from + run.at[1] as u64].map(|at| at + part.start);
-                let region = vk::BufferCopy { src_offset, dst_offset, size };
-                let own_cost = REGION_COST.max(size * byte_cost);
-                if size >= long_region {
-                    self.push(Step::copy(dst, src, [region].into()), own_cost)?;
-                    continue;
+        let mut list = List { dst, src, regions: Regions::new(), cost: 0 };
+        for strip in strips {
+            let (size, step) = (strip.width as u64, strip.step.map(|step| step as u64));
+            let row = |index: u64| vk::BufferCopy {
+                dst_offset: to + strip.at[0] as u64 + index * step[0],
+                src_offset: from + strip.at[1] as u64 + index * step[1],
+                size,
+            };
+            let at_once = (MAX_REGION / size.max(step[0]).max(step[1])).clamp(1, MAX_ROWS);
+            for part in parts(0..strip.count as u64, at_once) {
+                let rows = part.end - part.start;
+                let runs = Runs { regions: &[row(part.start)], rows, step };
+                match (rows >= MIN_REGIONS).then(|| Step::by_shader(dst, src, runs)).flatten() {
+                    Some(dispatch) => {
+                        self.push(dispatch, rows * size.max(LINE) * self.byte_cost([dst, src]))?
+                    }
+                    None => part.map(row).try_for_each(|region| self.list(&mut list, region))?,
                 }
-                if cost + own_cost > MAX_COST || regions.len() == MAX_REGIONS {
-                    self.push(Step::copy(dst, src, std::mem::take(&mut regions)), cost)?;
-                    cost = 0;
-                }
-                regions.push(region);
-                cost += own_cost;
             }
         }
-        if regions.is_empty() { Ok(()) } else { self.push(Step::copy(dst, src, regions), cost) }
+        self.push_list(&mut list)
+    }
+
+    /// A long region becomes steps of its own, so that it gets as many threads as it needs.
+    fn list(&mut self, list: &mut List, region: vk::BufferCopy) -> Result<()> {
+        let vk::BufferCopy { src_offset, dst_offset, size } = region;
+        let (dst, src, byte_cost) = (list.dst, list.src, self.byte_cost([list.dst, list.src]));
+        if size >= MIN_BYTES {
+            return parts(0..size, MAX_REGION).try_for_each(|Range { start, end }| {
+                let part = vk::BufferCopy {
+                    src_offset: src_offset + start,
+                    dst_offset: dst_offset + start,
+                    size: end - start,
+                };
+                self.push(Step::copy(dst, src, [part].into()), part.size * byte_cost)
+            });
+        }
+        let cost = REGION_COST.max(size * byte_cost);
+        if list.cost + cost > MAX_COST || list.regions.len() == MAX_REGIONS {
+            self.push_list(list)?;
+        }
+        list.regions.push(region);
+        list.cost += cost;
+        Ok(())
+    }
+
+    fn push_list(&mut self, List { dst, src, regions, cost }: &mut List) -> Result<()> {
+        if regions.is_empty() {
+            return Ok(());
+        }
+        self.push(Step::copy(dst, src, std::mem::take(regions)), std::mem::take(cost))
     }
 
     /// The pattern has 1, 2 or 4 bytes.

@@ -2,7 +2,7 @@
 #![forbid(unsafe_code)]
 
 use super::{RawFence, RawStream};
-use crate::{Result, base::Place};
+use crate::{Result, base::Place, layout::Strip};
 
 /// One end of the link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -47,14 +47,6 @@ impl Helper {
         [c"memdom_fill", c"memdom_copy", c"memdom_copy_rect", c"memdom_copy_parts"];
 }
 
-/// One run of a [`Command::CopyRuns`]: its offsets from the destination and the source.
-#[derive(Clone, Copy)]
-#[allow(dead_code, reason = "only some backends take runs")]
-pub(crate) struct Run {
-    pub(crate) at: [usize; 2],
-    pub(crate) len: usize,
-}
-
 /// Ranges are not empty, and the source and destination of a copy do not overlap.
 #[derive(Clone, Copy)]
 #[allow(dead_code, reason = "each backend takes some")]
@@ -75,11 +67,11 @@ pub(crate) enum Command<'a> {
         width: usize,
         rows: usize,
     },
-    /// There is at least one run, and none writes what another reads or writes.
+    /// There is at least one run, and none writes what another reads or writes. No step is negative.
     CopyRuns {
         dst: Place,
         src: Place,
-        runs: &'a [Run],
+        strips: &'a [Strip],
     },
     /// The pattern is within `longest_fill`. It divides the address and the length, unless the
     /// driver `fills_anywhere`.

@@ -1,6 +1,6 @@
 //! The trait that backends implement, and the vocabulary that it speaks.
 //!
-//! It uses only `base`.
+//! It uses `base` and `layout`.
 
 mod command;
 mod info;
@@ -11,7 +11,7 @@ mod sharing;
 use std::{any::Any, time::Duration};
 
 pub use command::{Advice, Side};
-pub(crate) use command::{Command, Helper, Run, Target, Then};
+pub(crate) use command::{Command, Helper, Target, Then};
 pub(crate) use info::{DeviceInfo, HostAccess, KindInfo, RamCopies};
 pub(crate) use quirks::Quirks;
 pub(crate) use sharing::{Description, Export, Uuid};

@@ -46,7 +46,7 @@ pub(crate) struct Strip {
 }
 
 impl Strip {
-    fn single(at: [usize; 2], width: usize) -> Self {
+    pub(crate) fn single(at: [usize; 2], width: usize) -> Self {
         Self { at, step: [0; 2], width, count: 1 }
     }
 }

@@ -10,7 +10,7 @@ use crate::{
     Domain,
     access::{Access, Allocation, Claim, Piece},
     cpu::Stores,
-    device::pool::Scratch,
+    device::{Device, pool::Scratch},
     layout::{Layout, Role},
     schedule::{Connection, KeepAlive},
 };
@@ -198,6 +198,15 @@ impl<'a> Endpoint<'a> {
     #[inline]
     pub(super) fn belongs_to(&self, connection: &Connection) -> bool {
         self.domain().is_some_and(|domain| std::ptr::eq(&*domain.device().connection, connection))
+    }
+
+    /// Whether the driver has an aperture onto this very allocation.
+    pub(super) fn has_aperture(&self) -> bool {
+        let Location { device: Device { connection, .. }, place, .. } = self.location();
+        // SAFETY: an endpoint's memory lives until its operation has ended.
+        connection.check().is_ok()
+            && self.len > 0
+            && unsafe { connection.driver().aperture(place) }.is_some()
     }
 
     /// What must outlive submitted work. The gate sees to a handle's memory.

@@ -80,7 +80,7 @@ pub(super) fn plan_for(
             || (could_be_peers && are_peers(dst.device, src.device)),
         shares_scratch: joins_devices && shared::is_expected(ends, window.len()),
         driver_copies: device.connection.driver().copies(to, from),
-        has_aperture: ends.iter().any(|end| end.info.has_aperture),
+        has_aperture: ends.iter().any(|end| end.info.has_aperture && !end.is_shareable),
         driver_takes_rows: native::driver_takes_rows(ends, device, window.layout),
         overlaps: dst.distance_from(&src).is_some_and(overlaps),
         ram_copies: device.info().ram_copies,

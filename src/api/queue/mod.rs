@@ -100,7 +100,7 @@ impl Queue {
     /// Queues a transfer from borrowed RAM, and returns once that is no longer needed.
     #[inline]
     pub(crate) fn submit_borrowed(&self, mut transfer: Transfer<'_>) -> Result<Event> {
-        transfer.pin_source(&self.timeline.connection);
+        transfer.pin_source(&self.timeline);
         // SAFETY: the timeline ends a task that borrows, or has it copy that, before it returns.
         self.submit(unsafe { transfer.without_lifetime() })
     }
@@ -124,7 +124,7 @@ impl Queue {
         let mut transfer = dst.piece().write(offset, Endpoint::owning(data))?;
         // Up to here, a copy takes less time than a hand-off to the worker.
         if transfer.len() < transfer.tuning().stage_from && !self.timeline.has_backlog() {
-            transfer.pin_source(&self.timeline.connection);
+            transfer.pin_source(&self.timeline);
         }
         self.submit(transfer)
     }

@@ -29,8 +29,19 @@ impl Transfer<'_> {
             _ if self.via.is_some() => Placement::Worker,
             Plan::Native if suits_stream() => self.place_natively(ends, device),
             Plan::Direct if self.cost(ends) == Cost::Small => Placement::Caller,
+            Plan::Aperture if self.is_short_write_to_aperture() => Placement::Caller,
             _ => Placement::Worker,
         }
+    }
+
+    /// Such a write takes less time than its submission would.
+    #[inline]
+    pub(super) fn is_short_write_to_aperture(&self) -> bool {
+        let ends @ [dst, src] = self.locations();
+        dst.info.has_aperture
+            && src.is_resident()
+            && self.cost(ends) == Cost::Small
+            && self.ends[0].has_aperture()
     }
 
     #[inline]

@@ -11,7 +11,7 @@ use crate::{
         endpoint::Backing,
         region::{Location, RegionCopy},
     },
-    schedule::{Connection, Detach},
+    schedule::{Connection, Detach, Timeline},
 };
 
 impl Transfer<'_> {
@@ -46,10 +46,13 @@ impl Transfer<'_> {
         self.ends[1] = room;
     }
 
-    /// Copies a source in RAM, if that lets the stream of `connection` take the transfer.
+    /// Copies a source in RAM, if that lets the stream of `timeline` take the transfer, and the
+    /// caller cannot simply do it now.
     #[inline]
-    pub(crate) fn pin_source(&mut self, connection: &Connection) {
-        if let Some(room) = self.pinned_stand_in(connection) {
+    pub(crate) fn pin_source(&mut self, timeline: &Timeline) {
+        if !(self.is_short_write_to_aperture() && timeline.latest().poll().unwrap_or(false))
+            && let Some(room) = self.pinned_stand_in(&timeline.connection)
+        {
             self.replace_source(room);
         }
     }

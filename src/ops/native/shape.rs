@@ -4,8 +4,8 @@ use super::{chunks, copy_run, kernels, kernels_reach};
 use crate::{
     Result,
     device::Device,
-    driver::{Command, Run},
-    layout::{Layout, Role},
+    driver::Command,
+    layout::{Layout, Role, Strip},
     ops::{
         plan::FEW_ROWS,
         region::{Location, RegionCopy},
@@ -13,8 +13,8 @@ use crate::{
     schedule::Recorder,
 };
 
-/// Bounds the table of one command.
-const MAX_RUNS: usize = 1 << 14;
+/// Bounds the list of one command.
+const MAX_STRIPS: usize = 1 << 14;
 
 /// Whether the layout is a plain 2D rect that the driver's own call takes.
 #[inline]
@@ -97,24 +97,23 @@ fn copy_runs(recorder: &mut Recorder<'_>, device: &Device, copy: &RegionCopy<'_>
     if !device.info().copies_runs || !device.connection.driver().copies(dst.kind, src.kind) {
         return Ok(false);
     }
-    let mut runs = Vec::with_capacity(copy.window().max_runs().min(MAX_RUNS));
-    let mut submit = |runs: &[Run], is_last| {
-        let command = Command::CopyRuns { dst, src, runs };
+    let (mut strips, mut outcome) = (Vec::new(), Ok(()));
+    let mut submit = |strips: &[Strip], is_last| {
+        let command = Command::CopyRuns { dst, src, strips };
         // SAFETY: these are runs of the window, which lies within both regions.
         unsafe { if is_last { recorder.conclude(command) } else { recorder.push(command) } }
     };
-    let mut outcome = Ok(());
-    copy.window().for_each_run(|at, len| {
-        if runs.len() == MAX_RUNS {
+    copy.window().for_each_strip(drop, |strip| {
+        if strips.len() == MAX_STRIPS {
             if outcome.is_ok() {
-                outcome = submit(&runs, false);
+                outcome = submit(&strips, false);
             }
-            runs.clear();
+            strips.clear();
         }
-        runs.push(Run { at, len });
+        strips.push(strip);
     });
     outcome?;
-    submit(&runs, true).map(|()| true)
+    submit(&strips, true).map(|()| true)
 }
 
 /// If the host's end is dense, sends it across the link whole, to or from scratch memory, where a

@@ -12,7 +12,7 @@ use fake::{CARD, Card, DEVICES, Record};
 
 use super::{Harness, witness};
 use crate::{
-    Domain, Error, Result,
+    Domain, Error, Result, Strided,
     backends::vulkan::discover_through,
     base::Mutex,
     device::{Device, DeviceRef, Tuning},
@@ -177,6 +177,28 @@ fn the_shader_copies_a_batch_exactly_between_both_kinds() -> Result<()> {
 
 #[test]
 #[ignore = "it needs lavapipe"]
+fn the_shader_copies_and_fills_rects_exactly() -> Result<()> {
+    let (card, data) = (Opened::new(discrete())?, Vec::from_iter((0..=250).cycle().take(4 << 20)));
+    let at =
+        |offset, row_pitch, rows| Strided { offset, row_pitch, slice_pitch: rows * row_pitch + 5 };
+    // The first has more rows than one dispatch takes.
+    for extent @ [width, rows, _] in [[1, 1_100_000, 1], [48, 33, 2], [301, 900, 3], [9000, 40, 1]]
+    {
+        let (to, from) = (at(7, width + 2, rows), at(16, width, rows));
+        let [found, expected] = [card.domain.clone(), Domain::host()].map(|domain| {
+            let (mut handle, source) = (domain.create(data.len())?, domain.create_from(&data)?);
+            handle.fill_rect(at(3, width + 2, rows), extent, b"fill")?;
+            handle.copy_rect_from(to, (&source, from), extent)?;
+            handle.to_vec()
+        });
+        assert!(found? == expected?, "{extent:?}");
+    }
+    assert_eq!(card.record().pipelines, 1);
+    Ok(())
+}
+
+#[test]
+#[ignore = "it needs lavapipe"]
 fn a_shader_that_does_not_build_is_tried_again() -> Result<()> {
     let card = Opened::new(discrete())?;
     for (is_refused, asked) in [(true, 1), (false, 2), (false, 2)] {
@@ -229,6 +251,17 @@ fn short_writes_need_no_submission_but_bulk_reads_do() -> Result<()> {
     assert_eq!((few, card.record().submissions.len()), ([8, 7], 0));
     assert_eq!(handle.to_vec()?, [&[8; 64], &data[64..]].concat());
     assert_eq!(card.record().submissions.len(), 1);
+
+    // A queue does the same, unless the write has to wait for earlier work.
+    let queue = card.domain.queue()?;
+    assert!(queue.write(&mut handle, 0, &[9; 64])?.try_wait()?);
+    assert_eq!(card.record().submissions.len(), 1);
+    card.change(|record| record.is_paused = true);
+    queue.fill(&mut handle, ..3, &[1])?;
+    queue.write(&mut handle, 1, &[2])?;
+    card.domain.queue()?.write(&mut handle, 2, &[3])?;
+    card.change(|record| record.is_paused = false);
+    assert_eq!(handle.to_vec()?[..4], [1, 2, 3, 9]);
     Ok(())
 }
 
