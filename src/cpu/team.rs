@@ -17,6 +17,9 @@ use crate::base::Backoff;
 /// scheduler slice, so it is seldom preempted with a piece in hand.
 const YIELD_EVERY: Duration = Duration::from_micros(750);
 
+/// How long a copier waits for the next piece, where more may come.
+pub(crate) const IDLE_LIMIT: Duration = Duration::from_micros(100);
+
 /// A part of a job that any thread can do. It must not panic.
 pub(crate) trait Runnable: Send {
     fn run(self);
@@ -116,6 +119,10 @@ impl<P: Runnable> Team<P> {
     /// # Safety
     /// The result must not be leaked, because copiers use what the pieces borrow until it drops.
     pub(crate) unsafe fn new(capacity: usize, idle_limit: Duration) -> Self {
+        Self::with_limits(capacity, idle_limit)
+    }
+
+    fn with_limits(capacity: usize, idle_limit: Duration) -> Self {
         let shared = Shared {
             pieces: ArrayQueue::new(capacity),
             done: (0..capacity).map(|_| AtomicBool::new(false)).collect(),
@@ -126,6 +133,14 @@ impl<P: Runnable> Team<P> {
             copiers: Copiers::get(),
         };
         Self { shared: Arc::new(shared), pushed: 0, finished: 0 }
+    }
+
+    /// For pieces that borrow nothing, and that keep coming for a while.
+    pub(crate) fn owning(capacity: usize) -> Self
+    where
+        P: 'static,
+    {
+        Self::with_limits(capacity, IDLE_LIMIT)
     }
 
     pub(crate) fn has_room(&self) -> bool {

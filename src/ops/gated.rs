@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicBool, Ordering},
 };
 
-use super::{Cleared, Work, profile, staged, zero_soon};
+use super::{Cleared, Work, direct, profile, staged, zero_soon};
 use crate::{
     Error, Event, Profile, Result,
     access::{Claim, Dependencies, gate},
@@ -54,7 +54,7 @@ impl<W: Work> Gated<W> {
     }
 }
 
-impl<W: Work> Task for Gated<W> {
+impl<W: Work + 'static> Task for Gated<W> {
     #[inline]
     fn admit(&self, point: &SyncPoint, after: &mut Dependencies) -> Result<()> {
         if self.is_cleared {
@@ -116,11 +116,17 @@ impl<W: Work> Task for Gated<W> {
     }
 
     unsafe fn join(&self, open: &mut OpenGroup, order: &InOrder) -> bool {
-        let has_company = open.group.is_some() || open.has_followers;
-        let is_usable = gate::check_usable(&self.work.claims()).is_ok();
-        let staged = is_usable.then(|| self.work.staged(Cleared::by(order), has_company)).flatten();
-        // SAFETY: the transfer borrows only from the work, and the rest is the caller's condition.
-        staged.is_some_and(|(domain, staged)| unsafe { staged::join(open, domain, staged) })
+        // SAFETY: the caller keeps the work in place for as long as the group uses it.
+        let work: &'static W = unsafe { &*std::ptr::from_ref(&self.work) };
+        let (cleared, has_company) =
+            (Cleared::by(order), open.group.is_some() || open.has_followers);
+        if gate::check_usable(&work.claims()).is_err() {
+            return false;
+        }
+        match work.staged(cleared, has_company) {
+            Some((domain, transfer)) => staged::join(open, domain, transfer),
+            None => has_company && work.direct(cleared).is_some_and(|it| direct::join(open, it)),
+        }
     }
 
     fn leave(&self, result: Result<()>, _: &InOrder) -> Result<()> {

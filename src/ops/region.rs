@@ -193,6 +193,15 @@ impl<'a> RegionCopy<'a> {
         distance.filter(|distance| self.window.is_flat() && distance.unsigned_abs() < self.len())
     }
 
+    /// The addresses that bound one end, unless it is scattered over the caller's memory.
+    pub(super) fn addresses(&self, role: Role) -> Option<Range<usize>> {
+        let end = self.ends[role as usize];
+        (end.len != UNBOUNDED || self.window.dense(role).is_some()).then(|| {
+            let (first, span) = (end.place.address(), self.window.span(role));
+            first + span.start..first + span.end
+        })
+    }
+
     /// A range of the packed order.
     pub(super) fn part(&self, within: Range<usize>) -> Self {
         let (window, [to, from]) = self.window.part(within);

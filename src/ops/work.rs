@@ -7,7 +7,7 @@ use std::{
     time::Instant,
 };
 
-use super::{Route, profile, staged::StagedTransfer, zero_now};
+use super::{Route, direct::DirectTransfer, profile, staged::StagedTransfer, zero_now};
 use crate::{
     Domain, Error, Result,
     access::{Claims, gate},
@@ -99,6 +99,11 @@ pub(crate) trait Work {
         _: Cleared<'a>,
         _has_company: bool,
     ) -> Option<(&'a Domain, StagedTransfer<'a>)> {
+        None
+    }
+
+    /// The work as a transfer for copiers that it shares with its neighbours in a queue.
+    fn direct<'a>(&'a self, _: Cleared<'a>) -> Option<DirectTransfer<'a>> {
         None
     }
 

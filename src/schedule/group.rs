@@ -1,4 +1,4 @@
-//! Consecutive jobs that overlap one another, so that the device never idles between them.
+//! Consecutive jobs that overlap one another, so that the device or the cores never idle between them.
 
 use std::{any::Any, collections::VecDeque, sync::atomic::AtomicBool, time::Duration};
 
@@ -23,6 +23,13 @@ pub(crate) struct OpenGroup {
     pub(crate) group: Option<Box<dyn JobGroup>>,
     /// Whether another job is queued behind the one that is asked to join.
     pub(crate) has_followers: bool,
+}
+
+impl OpenGroup {
+    /// The group, if there is one and it is a `G`.
+    pub(crate) fn downcast<G: JobGroup>(&mut self) -> Option<&mut G> {
+        (self.group.as_deref_mut()? as &mut dyn Any).downcast_mut()
+    }
 }
 
 /// The fields drop in this order, so that the group never outlives what it borrows from the jobs.

@@ -1,4 +1,4 @@
-//! Consecutive transfers of a queue share one pipeline, and still behave as if they ran in turn.
+//! Consecutive transfers of a queue share one pipeline or one team of copiers, and still behave as if they ran in turn.
 
 use memdom::{
     Domain, MemoryHandle,
@@ -22,7 +22,26 @@ pub fn cases() -> Vec<Trial> {
     let trials = |(name, case): (&str, Case)| {
         each(&format!("pipeline::{name}"), &devices, move |domain| case(&as_card(domain)))
     };
-    cases.into_iter().flat_map(trials).collect()
+    let in_ram = those(|domain| domain.report().capabilities.host_visible && !is_simulated(domain));
+    let by_cores: [(&str, Case); 2] = [
+        ("copies_and_loads_keep_their_order", copies_and_loads_keep_their_order),
+        ("a_failed_load_spares_its_neighbours", a_failed_load_spares_its_neighbours),
+    ];
+    let in_small_pieces = |(name, case): (&str, Case)| {
+        each(&format!("pipeline::{name}"), &in_ram, move |domain| case(&with_small_pieces(domain)))
+    };
+    cases
+        .into_iter()
+        .flat_map(trials)
+        .chain(by_cores.into_iter().flat_map(in_small_pieces))
+        .collect()
+}
+
+fn with_small_pieces(domain: &Domain) -> Domain {
+    let sandbox = Sandbox::new(domain).tune(|tuning| {
+        (tuning.small_up_to, tuning.parallel_from, tuning.piece) = (KIB, 8 * KIB, KIB);
+    });
+    sandbox.open()
 }
 
 /// The ring is small, so that the transfers go round it many times.
@@ -76,6 +95,34 @@ fn overlapping_downloads_keep_their_order(domain: &Domain) -> Outcome {
         assert_same(&read.wait()?, &noise(len, seed));
     }
     assert_holds(&host, &model);
+    Ok(())
+}
+
+/// Each reads what an earlier one wrote, or writes what it read or wrote, or neither.
+fn copies_and_loads_keep_their_order(domain: &Domain) -> Outcome {
+    const LEN: usize = 1000 * KIB;
+    let (mut model, data, mut file) = (noise(LEN, 1), noise(LEN, 2), tempfile::tempfile()?);
+    std::io::Write::write_all(&mut file, &data)?;
+    let (queue, mut handle) = (domain.queue()?, domain.create_from(&model)?);
+    let (stall, mut random, mut reads) =
+        (Stall::new(&queue)?, fastrand::Rng::with_seed(3), Vec::new());
+    for (seed, len) in sizes() {
+        let [to, from] = [(); 2].map(|()| random.usize(..LEN - len));
+        if seed / 10 % 3 == 0 {
+            queue.load(&mut handle, to, &file, from as u64..(from + len) as u64)?;
+            model[to..][..len].copy_from_slice(&data[from..][..len]);
+        } else {
+            queue.copy_within(&mut handle, from..from + len, to)?;
+            model.copy_within(from..from + len, to);
+            let near = to.saturating_sub(random.usize(..2 * len));
+            reads.push((queue.read(&handle, near..near + len)?, model[near..][..len].to_vec()));
+        }
+    }
+    drop(stall);
+    for (read, expected) in reads {
+        assert_same(&read.wait()?, &expected);
+    }
+    assert_holds(&handle, &model);
     Ok(())
 }
 

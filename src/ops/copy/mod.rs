@@ -10,6 +10,7 @@ use std::sync::{
 
 use super::{
     Cleared, Endpoint, Label, Route, Work,
+    direct::{self, DirectTransfer},
     endpoint::Backing,
     native, peers,
     plan::Plan,
@@ -208,6 +209,11 @@ impl Work for Transfer<'_> {
             });
         }
         Some((domain, staged))
+    }
+
+    fn direct<'a>(&'a self, cleared: Cleared<'a>) -> Option<DirectTransfer<'a>> {
+        let applies = self.via.is_none() && self.locations().iter().all(Location::is_resident);
+        applies.then(|| direct::in_pieces(self.regions(cleared), self.tuning()))?
     }
 
     #[inline]

@@ -24,7 +24,9 @@ use end::FileEnd;
 pub(crate) use sync::FileSync;
 
 use super::{
-    Cleared, Endpoint, Label, Route, Work, direct, mapped,
+    Cleared, Endpoint, Label, Route, Work,
+    direct::{self, DirectTransfer},
+    mapped,
     region::Region,
     staged::{Pipeline, StagedTransfer},
 };
@@ -229,6 +231,21 @@ impl<F: Borrow<File> + Sync> Work for FileTransfer<F> {
         let (domain, is_load) = (self.memory.domain()?, self.role == Role::Dst);
         (is_load && !self.is_within_reach() && (has_company || !self.is_small()))
             .then(|| (domain, self.by_cores(cleared)))
+    }
+
+    fn direct<'a>(&'a self, cleared: Cleared<'a>) -> Option<DirectTransfer<'a>> {
+        let memory = Some(self.memory.region(cleared))
+            .filter(|it| self.role == Role::Dst && it.is_resident())?;
+        let (first, span, file) =
+            (memory.place.address(), self.layout.span(Role::Dst), self.file_end());
+        Some(DirectTransfer {
+            len: self.layout.bytes(),
+            cost: self.cost(),
+            spans: [first + span.start..first + span.end, 0..0],
+            piece: file.piece(),
+            move_piece: Box::new(move |range| self.move_piece(&file, range, (memory, false))),
+            tuning: &memory.device.tuning,
+        })
     }
 
     fn run(&self, cleared: Cleared<'_>) -> Result<()> {

@@ -4,21 +4,17 @@ use std::{
     collections::VecDeque,
     ops::Range,
     sync::{Arc, OnceLock},
-    time::Duration,
 };
 
 use crate::{
     Error, Result,
-    cpu::team::{Runnable, Team},
+    cpu::team::{IDLE_LIMIT, Runnable, Team},
     ops::region::Region,
 };
 
 /// Moves a range of a transfer's packed order between the host's end and the given room.
 pub(in crate::ops) type MovePiece<'a> =
     Box<dyn Fn(Range<usize>, Region<'_>) -> Result<()> + Send + Sync + 'a>;
-
-/// How long a copier waits for the engine before it leaves.
-const IDLE_LIMIT: Duration = Duration::from_micros(100);
 
 /// One transfer, as the copiers see it.
 pub(super) struct Job<'a> {

@@ -1,6 +1,6 @@
 //! One pipeline for consecutive transfers of a queue.
 
-use std::{any::Any, collections::VecDeque, ops::Range};
+use std::{collections::VecDeque, ops::Range};
 
 use super::{Pipeline, StagedTransfer};
 use crate::{
@@ -21,28 +21,21 @@ struct SharedPipeline {
 }
 
 /// Adds the transfer to the open group, or opens one. Returns whether it did.
-///
-/// # Safety
-/// What the transfer borrows must live until the group has given its result, or is dropped. The
-/// group must not be leaked.
-pub(in crate::ops) unsafe fn join(
+pub(in crate::ops) fn join(
     open: &mut OpenGroup,
     domain: &Domain,
-    transfer: StagedTransfer<'_>,
+    transfer: StagedTransfer<'static>,
 ) -> bool {
-    // SAFETY: only the lifetime changes, and the caller's condition covers that.
-    let transfer =
-        unsafe { std::mem::transmute::<StagedTransfer<'_>, StagedTransfer<'static>>(transfer) };
     let (device, role) = (transfer.memory.0.device, transfer.memory.1);
     if open.group.is_none() {
-        // SAFETY: the caller does not leak the group.
+        // SAFETY: it borrows only what is `'static`, so leaking it would do no harm.
         let new = |ring| unsafe { Pipeline::new((device, role), ring, usize::MAX) };
         let Some(pipeline @ Ok(_)) = Ring::pinned(device).map(new) else { return false };
         let (written, domain) = (VecDeque::new(), domain.clone());
         open.group = Some(Box::new(SharedPipeline { pipeline, role, written, domain }));
     }
-    let group = open.group.as_deref_mut().and_then(|group| (group as &mut dyn Any).downcast_mut());
-    let Some(SharedPipeline { pipeline: Ok(pipeline), role: own_role, written, domain }) = group
+    let Some(SharedPipeline { pipeline: Ok(pipeline), role: own_role, written, domain }) =
+        open.downcast()
     else {
         return false;
     };

@@ -17,7 +17,7 @@ pub(super) use pipeline::{Pipeline, StagedTransfer};
 
 use super::{
     direct, native,
-    region::{Location, Region, RegionCopy, UNBOUNDED},
+    region::{Location, Region, RegionCopy},
     route,
     scratch::host_location,
 };
@@ -43,13 +43,8 @@ pub(super) fn by_cores<'a>(
     stores: Stores,
 ) -> StagedTransfer<'a> {
     let (whole, is_dense) = (copy.clone(), copy.window().dense(host).is_some());
-    let first = copy.ends()[host as usize].place.address();
     let written_on_host = match host {
-        Role::Dst if is_dense || copy.ends()[0].len() != UNBOUNDED => {
-            let span = copy.window().span(host);
-            first + span.start..first + span.end
-        }
-        Role::Dst => 0..usize::MAX,
+        Role::Dst => copy.addresses(host).unwrap_or(0..usize::MAX),
         Role::Src => 0..0,
     };
     let move_piece = move |range, room: Region<'_>| {

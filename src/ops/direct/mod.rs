@@ -1,5 +1,9 @@
 //! Copies and fills by the host's own cores. Every region here is resident.
 
+mod group;
+
+pub(super) use group::{DirectTransfer, join};
+
 use super::region::{Region, RegionCopy};
 use crate::{
     cpu::{HUGE_PAGE, Stores, bytes, copiers},
@@ -51,10 +55,30 @@ pub(super) fn copy(copy: &RegionCopy<'_>, tuning: &Tuning) {
     {
         return copy_piece(copy, Stores::Cached);
     }
+    copy_in_parallel(copy, stores_for_copy(copy, tuning), tuning);
+}
+
+fn stores_for_copy(copy: &RegionCopy<'_>, tuning: &Tuning) -> Stores {
     // A short run's first and last lines are read in any case, which is most of its cost.
-    let has_long_runs = window.mean_run() >= tuning.streaming_from.min(4096);
-    let stores = if has_long_runs { stores_for(copy.len(), tuning) } else { Stores::Cached };
-    copy_in_parallel(copy, stores, tuning);
+    let has_long_runs = copy.window().mean_run() >= tuning.streaming_from.min(4096);
+    if has_long_runs { stores_for(copy.len(), tuning) } else { Stores::Cached }
+}
+
+/// The copy as pieces, unless it overlaps itself, or an end is scattered over the caller's memory.
+pub(super) fn in_pieces<'a>(
+    copy: RegionCopy<'a>,
+    tuning: &'a Tuning,
+) -> Option<DirectTransfer<'a>> {
+    let spans = [copy.addresses(Role::Dst)?, copy.addresses(Role::Src)?];
+    if copy.window().is_flat() && spans[0].start.abs_diff(spans[1].start) < copy.len() {
+        return None;
+    }
+    let (len, cost, stores) = (copy.len(), copy.window().cost(), stores_for_copy(&copy, tuning));
+    let move_piece = Box::new(move |part| {
+        copy_piece(&copy.part(part), stores);
+        Ok(())
+    });
+    Some(DirectTransfer { len, cost, spans, piece: None, move_piece, tuning })
 }
 
 /// The ends must not overlap.
