@@ -101,6 +101,12 @@ pub(super) fn fill_piece(dst: Region<'_>, pattern: &[u8]) {
     bytes::fill(unsafe { std::slice::from_raw_parts_mut(dst.pointer(), dst.len()) }, pattern);
 }
 
+/// Faults in a region that is about to be overwritten. A fault inside a system call would lock the
+/// process's whole memory map, and so hold up every allocation.
+pub(super) fn touch(dst: Region<'_>) {
+    (0..dst.len()).step_by(4096).for_each(|at| fill_piece(dst.slice(at..at + 1), &[0]));
+}
+
 #[inline]
 pub(super) fn fill(dst: Region<'_>, pattern: &[u8], tuning: &Tuning) {
     // A fill loads nothing, so threads make up for their waking only at twice a copy's size.

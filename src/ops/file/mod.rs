@@ -243,7 +243,12 @@ impl<F: Borrow<File> + Sync> Work for FileTransfer<F> {
             cost: self.cost(),
             spans: [first + span.start..first + span.end, 0..0],
             piece: file.piece(),
-            move_piece: Box::new(move |range| self.move_piece(&file, range, (memory, false))),
+            move_piece: Box::new(move |range| {
+                if let Some(start) = self.layout.dense(Role::Dst) {
+                    direct::touch(memory.skip(start).slice(range.clone()));
+                }
+                self.move_piece(&file, range, (memory, false))
+            }),
             tuning: &memory.device.tuning,
         })
     }
