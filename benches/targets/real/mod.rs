@@ -112,11 +112,15 @@ fn in_this_process(bench: &mut Bench, rows: &[Row]) {
     // Processes share the caches, so they also share the size of the rotation.
     let rotation = bench.large() / rows[0].condition(bench).processes();
     let total = cases.iter().map(|case| case.2).fold(rotation, usize::max);
-    let mut out = Vec::new();
+    let (mut out, mut was_busy) = (Vec::new(), false);
     for domain in bench.gpu_domains(&KINDS) {
         if !cases.is_empty() {
             let mut buffers = Buffers::new(bench, &domain, total, &mut out, cases[0].1);
             for &(row, direction, len) in &cases {
+                if std::mem::replace(&mut was_busy, row == Row::Busy) && !was_busy {
+                    // The library takes this long to trust the cores again.
+                    std::thread::sleep(Duration::from_millis(250));
+                }
                 buffers.compare(bench, row, direction, len);
             }
         }
