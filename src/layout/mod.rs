@@ -148,7 +148,18 @@ impl Window<'_> {
 
     /// The bytes that take one thread about as long as `flat` bytes in one run. A power of two.
     pub(crate) fn piece(&self, flat: usize) -> usize {
-        1 << (flat / (self.cost() / self.len())).max(1).ilog2()
+        self.piece_at(flat, self.cost())
+    }
+
+    /// As [`Window::piece`], for a window that costs `cost` in all.
+    pub(crate) fn piece_at(&self, flat: usize, cost: usize) -> usize {
+        let mut per_byte = (cost / self.len()).max(1);
+        if let Layout::Grid(grid) = self.layout {
+            // Rows that lie close together share their cache misses.
+            let pitches = grid.axes[0].stride.map(|pitch| pitch.cast_signed().unsigned_abs());
+            per_byte = per_byte.min(pitches[0].max(pitches[1]).div_ceil(grid.width).max(1));
+        }
+        1 << (flat / per_byte).max(1).ilog2()
     }
 
     /// A range that bounds one end, whose strides are not negative.

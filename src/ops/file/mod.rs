@@ -188,7 +188,7 @@ impl<F: Borrow<File> + Sync> FileTransfer<F> {
         let flat = file.piece().unwrap_or_else(|| direct::piece_for(cost, tuning));
         let failure = OnceLock::new();
         let threads = file.piece().map_or_else(|| tuning.threads_for(cost), |_| copiers::threads());
-        copiers::for_each_piece(threads, len, 1 << (flat / (cost / len)).max(1).ilog2(), |range| {
+        copiers::for_each_piece(threads, len, self.layout.whole().piece_at(flat, cost), |range| {
             if failure.get().is_none() {
                 _ = self
                     .move_piece(&file, range, (memory, false))
