@@ -178,8 +178,8 @@ impl Device {
 
     /// Device memory for the length of one operation. It never waits for room.
     pub(crate) fn plain_scratch(&self, len: usize) -> Result<Scratch> {
-        match Scratch::take(&self.plain_scratch, len) {
-            Err(_) if self.free_shared_scratch() => Scratch::take(&self.plain_scratch, len),
+        match Scratch::take(&self.plain_scratch, 0, len) {
+            Err(_) if self.free_shared_scratch() => Scratch::take(&self.plain_scratch, 0, len),
             taken => taken,
         }
     }
@@ -197,7 +197,7 @@ impl Device {
 
     /// As [`Device::plain_scratch`], of host memory that can stand for the kind in `pinned_slot`.
     pub(crate) fn pinned_scratch(&self, len: usize) -> Result<Scratch> {
-        Scratch::take(&self.pinned_scratch, len)
+        Scratch::take(&self.pinned_scratch, self.pinned_slot, len)
     }
 
     pub(crate) fn set_staging_limit(&self, bytes: usize) {

@@ -156,7 +156,7 @@ pub(crate) unsafe trait Driver: Send + Sync {
         lacking("maps")
     }
 
-    /// The API's own blocking copies, which benchmarks time beside the library's.
+    /// The API's own blocking copies, which benchmarks time and the harness checks transfers by.
     #[cfg(feature = "testing")]
     fn baseline(&self) -> Result<Option<Box<dyn PlainCopy + '_>>> {
         Ok(None)
@@ -166,15 +166,6 @@ pub(crate) unsafe trait Driver: Send + Sync {
     /// while no command does. A driver may have none for some allocations.
     unsafe fn aperture(&self, _at: Place) -> Option<usize> {
         None
-    }
-
-    /// Copies `len` bytes to `out` by one blocking call of the API, with none of the code of
-    /// `submit`. The test harness checks transfers against this.
-    #[cfg(feature = "testing")]
-    unsafe fn witness(&self, at: Place, len: usize, out: *mut u8) -> Result<()> {
-        let Some(plain) = self.baseline()? else { return lacking("witness") };
-        // SAFETY: the caller vouches for both ranges.
-        unsafe { plain.copy(Place::new(Kind::Host, out as usize), at, len) }
     }
 
     /// Whether [`Command::Copy`] takes these kinds.

@@ -102,7 +102,8 @@ impl<'a> Endpoint<'a> {
         Self::new(Backing::Ram { role, owner: None }, address, UNBOUNDED)
     }
 
-    pub(super) fn scratch(domain: Domain, scratch: Scratch, len: usize) -> Self {
+    pub(super) fn scratch(domain: Domain, scratch: Scratch) -> Self {
+        let len = scratch.len();
         Self::new(Backing::Scratch(domain, Arc::new(scratch)), 0, len)
     }
 

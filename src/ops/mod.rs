@@ -22,6 +22,7 @@ mod mapping;
 mod native;
 mod peers;
 mod plan;
+mod probe;
 pub(crate) mod profile;
 mod region;
 mod route;

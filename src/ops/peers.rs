@@ -3,56 +3,19 @@
 //! A driver's offer is not enough: behind an IOMMU, and on some cards, such copies succeed and
 //! give wrong bytes. So each pair is probed once, before its first copy.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
+use super::{
+    native,
+    probe::{self, PROBE_LEN, Verdicts},
+    region::{Region, RegionCopy},
+};
 use crate::{
     Advice, Error, Result,
-    base::{Mutex, PerProcess},
-    cpu::pages,
     device::{Device, pool::Scratch},
     driver::Command,
-    ops::{
-        Endpoint, native,
-        region::{Location, Region, RegionCopy},
-        route,
-    },
-    schedule::{Connection, Recorder},
+    schedule::Recorder,
 };
-
-const PROBE_LEN: usize = 64 << 10;
-
-struct Verdict {
-    pair: [Weak<Connection>; 2],
-    outcome: Result<()>,
-}
-
-/// What the probes of one route have found, for each pair of devices.
-pub(super) struct Verdicts(PerProcess<Mutex<Vec<Verdict>>>);
-
-impl Verdicts {
-    pub(super) const fn new() -> Self {
-        Self(PerProcess::new())
-    }
-
-    /// Threads may probe one pair at once. Any failure among them decides.
-    pub(super) fn of(&self, devices: [&Device; 2]) -> Option<Result<()>> {
-        let is_member = |connection: &Weak<Connection>| {
-            devices
-                .iter()
-                .any(|device| std::ptr::eq(Arc::as_ptr(&device.connection), connection.as_ptr()))
-        };
-        let verdicts = self.0.get()?.lock();
-        let of_pair = verdicts.iter().filter(|verdict| verdict.pair.iter().all(is_member));
-        of_pair.map(|verdict| &verdict.outcome).min_by_key(|outcome| outcome.is_ok()).cloned()
-    }
-
-    pub(super) fn record(&self, devices: [&Device; 2], outcome: Result<()>) {
-        let mut verdicts = self.0.get_or_init(Mutex::default).lock();
-        verdicts.retain(|it| it.pair.iter().all(|connection| connection.strong_count() > 0));
-        let pair = devices.map(|device| Arc::downgrade(&device.connection));
-        verdicts.push(Verdict { pair, outcome });
-    }
-}
 
 static VERDICTS: Verdicts = Verdicts::new();
 
@@ -110,8 +73,7 @@ fn probe(devices: [&Device; 2]) -> bool {
 
 impl<'a> Side<'a> {
     fn region(self) -> Region<'a> {
-        // SAFETY: the scratch memory is the probe's own, and each step ends before the next starts.
-        unsafe { Region::new(Location::in_slot(self.device, 0, self.scratch.place()), PROBE_LEN) }
+        self.scratch.region(self.device)
     }
 
     /// Tells this device how it will use the memory of `peer`.
@@ -121,25 +83,14 @@ impl<'a> Side<'a> {
         Recorder::run(&self.device.connection, |recorder| unsafe { recorder.conclude(command) })
     }
 
-    /// Whether every byte arrives from `src`. Each device moves its own end to and from the host.
+    /// Whether every byte arrives from `src`.
     fn receives(self, src: Self) -> Result<bool> {
-        let mut sent = pages::reserve::<u8>(PROBE_LEN)?;
-        // The period is a prime, so that bytes from a wrong page differ.
-        sent.extend((1..=251).cycle().take(PROBE_LEN));
-        let mut found = pages::zeroed::<u8>(PROBE_LEN)?;
-        let ram = [Endpoint::source(&sent), Endpoint::destination(&mut found)];
-        let [Some(sent_at), Some(found_at)] = ram.each_ref().map(Endpoint::own_region) else {
-            return Ok(false);
-        };
-        let copy = |dst, src| RegionCopy::run([dst, src], PROBE_LEN);
-        route::copy(&copy(src.region(), sent_at), &src.device.tuning)?;
-        route::copy(&copy(self.region(), found_at), &self.device.tuning)?;
-        Recorder::run(&self.device.connection, |recorder| {
-            recorder.hold([self.scratch.clone() as _, src.scratch.clone() as _]);
-            native::copy(recorder, self.device, &copy(self.region(), src.region()))
-        })?;
-        route::copy(&copy(found_at, self.region()), &self.device.tuning)?;
-        drop(ram);
-        Ok(found == sent)
+        let copy = RegionCopy::run([self.region(), src.region()], PROBE_LEN);
+        probe::arrives(src.region(), self.region(), || {
+            Recorder::run(&self.device.connection, |recorder| {
+                recorder.hold([self.scratch.clone() as _, src.scratch.clone() as _]);
+                native::copy(recorder, self.device, &copy)
+            })
+        })
     }
 }

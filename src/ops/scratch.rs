@@ -18,6 +18,14 @@ pub(super) fn host_location(device: &Device, place: Place) -> Location<'_> {
     }
 }
 
+impl Scratch {
+    /// The memory, for as long as this is borrowed. It was taken from `device`.
+    pub(super) fn region<'a>(&'a self, device: &'a Device) -> Region<'a> {
+        // SAFETY: it holds that many bytes, and is lent to one operation.
+        unsafe { Region::new(Location::in_slot(device, self.slot(), self.place()), self.len()) }
+    }
+}
+
 impl Recorder<'_> {
     /// Notes the ends of a copy, in case its own end can never be known.
     #[inline]
@@ -36,26 +44,21 @@ impl Recorder<'_> {
         unsafe { Region::new(at, len) }
     }
 
-    /// `scratch` was taken for `len` bytes, from the pool that stands for `slot`.
-    pub(super) fn keep<'d>(
-        &mut self,
-        (device, slot): (&'d Device, usize),
-        scratch: Scratch,
-        len: usize,
-    ) -> Region<'d> {
-        let at = Location::in_slot(device, slot, scratch.place());
+    /// Holds scratch memory of `device` until the work ends.
+    pub(super) fn keep<'d>(&mut self, device: &'d Device, scratch: Scratch) -> Region<'d> {
+        let (at, len) = (Location::in_slot(device, scratch.slot(), scratch.place()), scratch.len());
         self.hold_region(Arc::new(scratch), at, len)
     }
 
     /// Plain device memory until the work ends, if there is room.
     pub(super) fn device_scratch<'d>(&mut self, on: &'d Device, len: usize) -> Option<Region<'d>> {
-        Some(self.keep((on, 0), on.plain_scratch(len).ok()?, len))
+        Some(self.keep(on, on.plain_scratch(len).ok()?))
     }
 
     /// Host memory until the work ends: pinned if there is room.
     pub(super) fn host_scratch<'d>(&mut self, on: &'d Device, len: usize) -> Result<Region<'d>> {
         if let Ok(scratch) = on.pinned_scratch(len) {
-            return Ok(self.keep((on, on.pinned_slot), scratch, len));
+            return Ok(self.keep(on, scratch));
         }
         self.note_shortage();
         let memory = on.spare_host_memory(len)?;

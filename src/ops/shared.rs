@@ -7,22 +7,18 @@
 //! copy.
 
 use super::{
-    Endpoint,
     in_flight::InFlight,
     native,
-    peers::Verdicts,
+    probe::{self, PROBE_LEN, Verdicts},
     region::{Location, Region, RegionCopy},
-    route, staged,
+    staged,
 };
 use crate::{
     Error, Result,
     base::Backoff,
-    cpu::pages,
     device::{Device, SharedScratch},
     layout::Role,
 };
-
-const PROBE_LEN: usize = 64 << 10;
 
 static VERDICTS: Verdicts = Verdicts::new();
 
@@ -89,23 +85,14 @@ unsafe fn region_of<'a>(buffer: &SharedScratch, device: &'a Device) -> Region<'a
     unsafe { Region::new(at, buffer.len) }
 }
 
-/// Has each device read what the other wrote, twice, so that a stale cache shows too.
+/// Has each device read what the other wrote.
 #[cold]
 fn probe([a, b]: [&Device; 2], buffer: &SharedScratch) -> Result<()> {
-    let len = PROBE_LEN.min(buffer.len);
-    let [mut sent, mut found] = [pages::zeroed::<u8>(len)?, pages::zeroed::<u8>(len)?];
-    for (round, [writer, reader]) in [[a, b], [b, a], [a, b], [b, a]].into_iter().enumerate() {
-        // The period is a prime, so that bytes from a wrong page differ.
-        sent.iter_mut().zip((1..=251).cycle().skip(round)).for_each(|(to, byte)| *to = byte);
-        let ram = [Endpoint::source(&sent), Endpoint::destination(&mut found)];
-        let [from, to] = ram.each_ref().map(|end| end.own_region().expect("a slice is no handle"));
-        // SAFETY: each copy ends before the next starts.
+    let tail = buffer.len.saturating_sub(PROBE_LEN);
+    for [writer, reader] in [[a, b], [b, a]] {
+        // SAFETY: each of the probe's copies ends before the next starts.
         let [written, read] = [writer, reader].map(|device| unsafe { region_of(buffer, device) });
-        let tail = buffer.len - len;
-        route::copy(&RegionCopy::run([written.skip(tail), from], len), &writer.tuning)?;
-        route::copy(&RegionCopy::run([to, read.skip(tail)], len), &reader.tuning)?;
-        drop(ram);
-        if found != sent {
+        if !probe::arrives(written.skip(tail), read.skip(tail), || Ok(()))? {
             let [writer, reader] = [writer, reader].map(|device| &device.connection.name);
             return Err(Error::unsupported(format!("{reader} did not see what {writer} wrote")));
         }

@@ -20,7 +20,12 @@ pub struct Baseline<'a> {
 impl<'a> Baseline<'a> {
     /// Gives `None` where the backend has no plain call to compare with.
     pub fn of(handle: &'a mut MemoryHandle) -> Result<Option<Self>> {
-        let native = Native::new(handle.piece(), true)?;
+        Self::over(handle, true)
+    }
+
+    /// Unless it is `writable`, it must only read.
+    pub(super) fn over(handle: &'a MemoryHandle, writable: bool) -> Result<Option<Self>> {
+        let native = Native::new(handle.piece(), writable)?;
         let plain = native.piece.domain().device().connection.driver().baseline()?;
         Ok(plain.map(|plain| Self { plain, native }))
     }

@@ -217,11 +217,6 @@ unsafe impl<I: Interceptor> Driver for Interposed<I> {
         self.inner.baseline()
     }
 
-    unsafe fn witness(&self, at: Place, len: usize, out: *mut u8) -> Result<()> {
-        // SAFETY: the conditions are the same for the real driver.
-        unsafe { self.inner.witness(at, len, out) }
-    }
-
     fn copies(&self, dst: Kind, src: Kind) -> bool {
         self.inner.copies(dst, src)
     }

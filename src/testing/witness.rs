@@ -1,6 +1,8 @@
 //! Reading a handle by its driver's own calls, so that two of our mistakes cannot cancel.
+#![forbid(unsafe_code)]
 
-use crate::{MemoryHandle, Native, Result, cpu::pages};
+use super::Baseline;
+use crate::{Error, MemoryHandle, Result, cpu::pages};
 
 /// The bytes in the handle's native object, read by one raw driver call on a stream of its own.
 /// It uses none of the library's routes.
@@ -11,13 +13,13 @@ use crate::{MemoryHandle, Native, Result, cpu::pages};
 /// # Ok::<(), memdom::Error>(())
 /// ```
 pub fn witness(handle: &MemoryHandle) -> Result<Vec<u8>> {
-    let (len, driver) = (handle.len(), handle.domain().device().connection.driver());
     handle.piece().checked("witness", || {
-        let mut bytes = pages::zeroed::<u8>(len)?;
-        if len > 0 {
-            let native = Native::<()>::new(handle.piece(), false)?;
-            // SAFETY: the guard keeps the place live and settled, and `bytes` has room.
-            unsafe { driver.witness(native.place, len, bytes.as_mut_ptr()) }?;
+        let mut bytes = pages::zeroed::<u8>(handle.len())?;
+        if !bytes.is_empty() {
+            let plain = Baseline::over(handle, false)?;
+            plain
+                .ok_or_else(|| Error::unsupported("this backend has no witness"))?
+                .read(0, &mut bytes)?;
         }
         Ok(bytes)
     })

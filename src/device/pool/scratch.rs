@@ -15,17 +15,28 @@ const MAX_POWER_OF_TWO: usize = 4 << 20;
 pub(crate) struct Scratch {
     pool: Arc<Pool>,
     place: Place,
+    len: usize,
+    /// The slot of its device that it stands for.
+    slot: usize,
     block: Option<Block>,
 }
 
 impl Scratch {
-    pub(crate) fn take(pool: &Arc<Pool>, len: usize) -> Result<Self> {
+    pub(crate) fn take(pool: &Arc<Pool>, slot: usize, len: usize) -> Result<Self> {
         let size = match len {
             ..=MAX_POWER_OF_TWO => len.max(4096).next_power_of_two(),
             _ => classes::round_up(len),
         };
         let block = pool.take(size)?;
-        Ok(Self { pool: pool.clone(), place: block.memory.place, block: Some(block) })
+        Ok(Self { pool: pool.clone(), place: block.memory.place, len, slot, block: Some(block) })
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn slot(&self) -> usize {
+        self.slot
     }
 
     pub(crate) fn place(&self) -> Place {

@@ -25,7 +25,7 @@ impl Transfer<'_> {
             (1..=device.tuning.detach_up_to).contains(&len) && self.ends.iter().any(is_on_device);
         let scratch =
             (applies && connection.check().is_ok()).then(|| device.pinned_scratch(len))?;
-        Some(Endpoint::scratch(domain.sibling(device.pinned_slot), scratch.ok()?, len))
+        Some(Endpoint::scratch(domain.sibling(device.pinned_slot), scratch.ok()?))
     }
 
     /// Copies a source in RAM to `room`, which is new and takes its place.

@@ -9,12 +9,8 @@ use crate::{
     schedule::Recorder,
 };
 
-/// Scratch memory that a shift goes through, `size` bytes at a time, without holding its caller up.
-pub(in crate::ops) struct Bounce {
-    scratch: Scratch,
-    slot: usize,
-    size: usize,
-}
+/// Scratch memory that a shift goes through, a chunk at a time, without holding its caller up.
+pub(in crate::ops) struct Bounce(Scratch);
 
 impl Bounce {
     /// Whether a shift by `gap` would take far more commands without one.
@@ -34,11 +30,11 @@ impl Bounce {
             device.connection.driver().copies(ends[0].place.kind, device.slots[0].info.kind)
                 || (!device.tuning.shares_ram && kernels_reach(device, &ends));
         if stays_on_device && let Ok(scratch) = device.plain_scratch(size) {
-            return Some(Self { scratch, slot: 0, size });
+            return Some(Self(scratch));
         }
         let scratch = device.pinned_scratch(size).ok()?;
         let needs_waits = is_read_early(device, scratch.place());
-        (!needs_waits).then_some(Self { scratch, slot: device.pinned_slot, size })
+        (!needs_waits).then_some(Self(scratch))
     }
 }
 
@@ -57,7 +53,7 @@ pub(super) fn shift(
     let saves_commands = gap < size.div_ceil(2);
     let reserved = recorder.reserved.take().and_then(|any| Some(*any.downcast().ok()?));
     let via = match reserved.or_else(|| saves_commands.then(|| Bounce::take(device, ends, len))?) {
-        Some(Bounce { scratch, slot, size }) => recorder.keep((device, slot), scratch, size),
+        Some(Bounce(scratch)) => recorder.keep(device, scratch),
         None if Bounce::is_needed(device, len, gap) => recorder.host_scratch(device, size)?,
         // These chunks are too short to overlap themselves.
         None => {

@@ -18,7 +18,7 @@ use crate::{
     layout::{Role, Window},
     ops::{
         native,
-        region::{Location, Region, RegionCopy},
+        region::{Region, RegionCopy},
     },
 };
 
@@ -54,9 +54,7 @@ impl StagedTransfer<'_> {
     pub(in crate::ops) fn in_one_chunk(&self) -> Option<Result<()>> {
         let ((memory, role), len) = (self.memory, self.window.len());
         let (device, scratch) = (memory.device, memory.device.pinned_scratch(len).ok()?);
-        let at = Location::in_slot(device, device.pinned_slot, scratch.place());
-        // SAFETY: the scratch memory holds `len` bytes, and outlives both stages.
-        let room = unsafe { Region::new(at, len) };
+        let room = scratch.region(device);
         let copy = match self.window.dense(role) {
             Some(offset) => RegionCopy::run(role.pair(memory.skip(offset), room), len),
             None => RegionCopy::new(role.pair(memory, room), self.window.packing(role.other())),
