@@ -17,7 +17,7 @@ use crate::{
     base::{Backoff, Mutex},
 };
 
-/// A card's driver may sleep in its wait, and wake too late by about this much.
+/// A card's driver may sleep in its wait, and waking takes longer than a short submission does.
 const POLL_FOR: Duration = Duration::from_micros(250);
 
 /// A `VkDevice` that lives as long as the process.
