@@ -1,4 +1,5 @@
 // Copies runs of bytes between two storage buffers, at any offsets. It touches no other byte.
+// A word here is 16 bytes.
 // scripts/make-spirv compiles this to copy.spv, which the crate embeds.
 #version 450
 #extension GL_EXT_shader_8bit_storage : require
@@ -15,11 +16,11 @@ layout(binding = 1) readonly buffer SrcWords { uvec4 src_words[]; };
 layout(binding = 1) readonly buffer SrcBytes { uint8_t src_bytes[]; };
 layout(binding = 2) readonly buffer Table { Run table[]; };
 layout(push_constant) uniform Values {
-    // The runs are rows that lie these steps apart. If the first is empty, they are in the table.
+    // The runs are rows that lie these steps apart. If `first.len` is 0, they come from `table`.
     Run first;
     uint dst_step, src_step;
     uint runs;
-    // Each run has this power of two of threads.
+    // Each run has `1 << thread_bits` threads.
     uint thread_bits;
 };
 

@@ -13,9 +13,9 @@ use crate::{Error, Result};
 const GROUP_THREADS: u32 = 128;
 /// What one thread copies of a run of the mean length.
 const THREAD_BYTES: u64 = 32;
-/// Every device takes a dispatch of this many.
+/// Every device takes a dispatch of this many threads.
 const MAX_THREADS: u64 = 1 << 22;
-/// Each run gets at least this many threads, to fetch its odd bytes together.
+/// Each run gets at least this many threads, to fetch the bytes at its ends together.
 const MIN_THREADS: u64 = 4;
 pub(super) const MAX_ROWS: u64 = MAX_THREADS / MIN_THREADS;
 /// Every device takes a descriptor of this range.
@@ -54,9 +54,10 @@ impl Runs<'_> {
     pub(super) fn bounds(&self) -> [Range<u64>; 2] {
         [0, 1].map(|end| {
             let start = |it: &vk::BufferCopy| [it.dst_offset, it.src_offset][end];
-            let first_row = self.regions.iter().map(|it| start(it) + it.size).max().unwrap_or(0);
+            let first_row_end =
+                self.regions.iter().map(|it| start(it) + it.size).max().unwrap_or(0);
             self.regions.iter().map(start).min().unwrap_or(0)
-                ..first_row + (self.rows - 1) * self.step[end]
+                ..first_row_end + (self.rows - 1) * self.step[end]
         })
     }
 }
@@ -82,9 +83,10 @@ impl Context {
         let Runs { regions, rows, step } = runs;
         let count = regions.len() as u64 * rows;
         let bytes = regions.iter().map(|it| it.size).sum::<u64>() * rows;
-        let is_odd = |it: &vk::BufferCopy| !(it.dst_offset | it.src_offset).is_multiple_of(4);
+        let is_misaligned =
+            |it: &vk::BufferCopy| !(it.dst_offset | it.src_offset).is_multiple_of(4);
         let gains = count >= MIN_REGIONS
-            || (bytes >= MIN_BYTES && (is_on_card || regions.iter().any(is_odd)));
+            || (bytes >= MIN_BYTES && (is_on_card || regions.iter().any(is_misaligned)));
         if !(gains && self.adapter.copies_by_shader) {
             return None;
         }

@@ -23,6 +23,8 @@ const MAX_COST: u64 = 1 << 30;
 const SLOW_BYTE: u64 = 4;
 /// Starting a region takes about as long as moving this many bytes.
 const REGION_COST: u64 = 16 << 10;
+/// The same for a dispatch and its barrier.
+const DISPATCH_COST: u64 = 256 << 10;
 /// No card's cache has longer lines.
 const LINE: u64 = 256;
 
@@ -118,18 +120,22 @@ impl Stream {
                 let rows = part.end - part.start;
                 let runs = Runs { regions: &[row(part.start)], rows, step };
                 match (rows >= MIN_REGIONS).then(|| Step::by_shader(dst, src, runs)).flatten() {
-                    Some(dispatch) => {
-                        self.push(dispatch, rows * size.max(LINE) * self.byte_cost([dst, src]))?
+                    Some(dispatch) => self.push(
+                        dispatch,
+                        DISPATCH_COST.max(rows * size.max(LINE) * self.byte_cost([dst, src])),
+                    )?,
+                    None => {
+                        part.map(row).try_for_each(|region| self.add_region(&mut list, region))?
                     }
-                    None => part.map(row).try_for_each(|region| self.list(&mut list, region))?,
                 }
             }
         }
         self.push_list(&mut list)
     }
 
-    /// A long region becomes steps of its own, so that it gets as many threads as it needs.
-    fn list(&mut self, list: &mut List, region: vk::BufferCopy) -> Result<()> {
+    /// A short region joins the list. A long one becomes steps of its own, so that it gets as many
+    /// threads as it needs.
+    fn add_region(&mut self, list: &mut List, region: vk::BufferCopy) -> Result<()> {
         let vk::BufferCopy { src_offset, dst_offset, size } = region;
         let (dst, src, byte_cost) = (list.dst, list.src, self.byte_cost([list.dst, list.src]));
         if size >= MIN_BYTES {

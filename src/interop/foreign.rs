@@ -24,13 +24,14 @@ pub(super) struct Foreign {
     len: usize,
     /// Other processes may see the bytes, so this one's exit waits for queued writes.
     pub(super) is_external: bool,
+    may_be_aliased: bool,
 }
 
 impl Foreign {
     /// The memory must be as [`Foreign`] says.
     #[cfg(feature = "opencl")]
     pub(super) unsafe fn new(domain: Domain, memory: Memory, len: usize) -> Self {
-        Self { domain, memory, len, is_external: false }
+        Self { domain, memory, len, is_external: false, may_be_aliased: false }
     }
 
     /// The bytes at `address` must be as [`Foreign`] says.
@@ -49,7 +50,7 @@ impl Foreign {
         owner: Box<dyn Any + Send + Sync>,
     ) -> Self {
         let memory = Memory { place: Place::new(domain.kind(), address), zeroed: false, owner };
-        Self { domain, memory, len, is_external: false }
+        Self { domain, memory, len, is_external: false, may_be_aliased: false }
     }
 
     /// The bytes are borrowed exclusively from an owner that nobody can reach or move afterwards.
@@ -59,7 +60,11 @@ impl Foreign {
         let mut owner: Fixed<_> = vec![owner];
         let bytes = owner[0].as_mut();
         let range = (bytes.as_mut_ptr() as usize, bytes.len());
-        Self { is_external: !is_private, ..Self::of_range(Domain::host(), range, Box::new(owner)) }
+        Self {
+            is_external: !is_private,
+            may_be_aliased: !is_private,
+            ..Self::of_range(Domain::host(), range, Box::new(owner))
+        }
     }
 
     /// Undoes [`Foreign::of_owner`].
@@ -83,13 +88,14 @@ impl Foreign {
         // SAFETY: each constructor makes sure of what `Foreign` says.
         let piece = unsafe { Piece::adopt(&self.domain, self.memory, self.len) };
         piece.allocation.is_external.store(self.is_external, Ordering::Relaxed);
+        piece.allocation.may_be_aliased.store(self.may_be_aliased, Ordering::Relaxed);
         MemoryHandle::from_piece(piece)
     }
 
     /// Makes host memory into memory of `domain` in place, or gives it back and says why not.
     #[expect(clippy::result_large_err, reason = "the memory comes back")]
     pub(super) fn register(self, domain: &Domain) -> Result<Self, (Error, Self)> {
-        let Self { len, is_external, .. } = self;
+        let Self { len, is_external, may_be_aliased, .. } = self;
         let (address, connection) = (self.memory.place.address(), &domain.device().connection);
         if domain.kind() == self.domain.kind() {
             return Ok(Self { domain: domain.clone(), ..self });
@@ -108,7 +114,13 @@ impl Foreign {
         let registered =
             Registered { memory: Some(memory), host: Some(self), len, domain: domain.clone() };
         let owner = Box::new(DroppedElsewhere(Some(registered)));
-        Ok(Self { domain, memory: Memory { place, zeroed: false, owner }, len, is_external })
+        Ok(Self {
+            domain,
+            memory: Memory { place, zeroed: false, owner },
+            len,
+            is_external,
+            may_be_aliased,
+        })
     }
 }
 

@@ -146,13 +146,9 @@ impl Window<'_> {
         self.len().saturating_add(starts.saturating_mul(RUN_COST))
     }
 
-    /// The bytes that take one thread about as long as `flat` bytes in one run. A power of two.
-    pub(crate) fn piece(&self, flat: usize) -> usize {
-        self.piece_at(flat, self.cost())
-    }
-
-    /// As [`Window::piece`], for a window that costs `cost` in all.
-    pub(crate) fn piece_at(&self, flat: usize, cost: usize) -> usize {
+    /// The bytes that take one thread about as long as `flat` bytes in one run, if the whole window
+    /// takes as long as `cost` bytes. A power of two.
+    pub(crate) fn piece(&self, flat: usize, cost: usize) -> usize {
         let mut per_byte = (cost / self.len()).max(1);
         if let Layout::Grid(grid) = self.layout {
             // Rows that lie close together share their cache misses.

@@ -201,13 +201,11 @@ impl<'a> Endpoint<'a> {
         self.domain().is_some_and(|domain| std::ptr::eq(&*domain.device().connection, connection))
     }
 
-    /// Whether the driver has an aperture onto this very allocation.
+    /// Whether the driver has an aperture onto this very allocation. The end is not empty.
     pub(super) fn has_aperture(&self) -> bool {
         let Location { device: Device { connection, .. }, place, .. } = self.location();
         // SAFETY: an endpoint's memory lives until its operation has ended.
-        connection.check().is_ok()
-            && self.len > 0
-            && unsafe { connection.driver().aperture(place) }.is_some()
+        connection.check().is_ok() && unsafe { connection.driver().aperture(place) }.is_some()
     }
 
     /// What must outlive submitted work. The gate sees to a handle's memory.

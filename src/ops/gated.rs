@@ -120,12 +120,18 @@ impl<W: Work + 'static> Task for Gated<W> {
         let work: &'static W = unsafe { &*std::ptr::from_ref(&self.work) };
         let (cleared, has_company) =
             (Cleared::by(order), open.group.is_some() || open.has_followers);
-        if gate::check_usable(&work.claims()).is_err() {
+        let claims = work.claims();
+        if gate::check_usable(&claims).is_err() {
             return false;
         }
+        // Addresses do not show that a later job reads the file behind such memory.
+        let writes_an_alias = |claim: &Claim<'_>| {
+            claim.access.writes() && claim.allocation.may_be_aliased.load(Ordering::Relaxed)
+        };
         match work.staged(cleared, has_company) {
             Some((domain, transfer)) => staged::join(open, domain, transfer),
-            None => has_company && work.direct(cleared).is_some_and(|it| direct::join(open, it)),
+            None if !has_company || claims.iter().any(writes_an_alias) => false,
+            None => work.direct(cleared).is_some_and(|transfer| direct::join(open, transfer)),
         }
     }
 

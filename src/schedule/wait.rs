@@ -121,6 +121,12 @@ impl Timeline {
         self.is_over(number)
     }
 
+    /// Whether all work so far has ended. It waits for no callback.
+    pub(crate) fn is_idle(&self) -> bool {
+        let _deferral = callbacks::defer();
+        self.latest().poll().unwrap_or(false)
+    }
+
     /// Polls the work that is on an adopted stream so far.
     #[allow(dead_code, reason = "only some backends meet users' streams")]
     pub(crate) fn poll_fenced(&self) {

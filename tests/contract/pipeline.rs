@@ -23,7 +23,8 @@ pub fn cases() -> Vec<Trial> {
         each(&format!("pipeline::{name}"), &devices, move |domain| case(&as_card(domain)))
     };
     let in_ram = those(|domain| domain.report().capabilities.host_visible && !is_simulated(domain));
-    let by_cores: [(&str, Case); 2] = [
+    let by_cores: [(&str, Case); 3] = [
+        ("a_load_follows_one_into_a_map_of_its_file", a_load_follows_one_into_a_map_of_its_file),
         ("copies_and_loads_keep_their_order", copies_and_loads_keep_their_order),
         ("a_failed_load_spares_its_neighbours", a_failed_load_spares_its_neighbours),
     ];
@@ -123,6 +124,25 @@ fn copies_and_loads_keep_their_order(domain: &Domain) -> Outcome {
         assert_same(&read.wait()?, &expected);
     }
     assert_holds(&handle, &model);
+    Ok(())
+}
+
+fn a_load_follows_one_into_a_map_of_its_file(domain: &Domain) -> Outcome {
+    let (data, [mut first, second]) =
+        (noise(MIB, 1), [tempfile::tempfile()?, tempfile::tempfile()?]);
+    std::io::Write::write_all(&mut first, &data)?;
+    second.set_len(MIB as u64)?;
+    // SAFETY: only this queue uses the file.
+    let mut map = MemoryHandle::from_owner(unsafe { memmap2::MmapMut::map_mut(&second) }?);
+    let (queue, mut out) = (domain.queue()?, domain.create(4 * KIB)?);
+    let stall = Stall::new(&queue)?;
+    queue.load(&mut map, 0, &first, ..)?;
+    queue.load(&mut out, 0, &second, (MIB - 4 * KIB) as u64..)?;
+    queue.load(&mut map, 0, &second, ..)?;
+    queue.load(&mut domain.create(MIB)?, 0, &first, ..)?;
+    drop(stall);
+    assert_holds(&out, &data[MIB - 4 * KIB..]);
+    assert_holds(&map, &data);
     Ok(())
 }
 

@@ -50,6 +50,8 @@ pub(crate) struct Allocation {
     attention: AtomicU8,
     /// Other processes may see the bytes, as with a mapped file.
     pub(crate) is_external: AtomicBool,
+    /// It may be a map of a file, and nobody has promised that other queued work leaves that alone.
+    pub(crate) may_be_aliased: AtomicBool,
     /// Other APIs or processes can attach to it. Its driver neither maps it nor shows it to peers.
     pub(crate) is_shareable: bool,
     block: AtomicCell<Option<Block>>,
@@ -82,6 +84,7 @@ impl Allocation {
             pieces: AtomicUsize::new(1),
             attention: AtomicU8::new(if stale.is_empty() { 0 } else { STATE_PENDING }),
             is_external: AtomicBool::new(false),
+            may_be_aliased: AtomicBool::new(false),
             is_shareable: false,
             block: AtomicCell::new(block),
             adopted: AtomicCell::new(None),

@@ -39,6 +39,7 @@ impl Transfer<'_> {
     pub(super) fn is_short_write_to_aperture(&self) -> bool {
         let ends @ [dst, src] = self.locations();
         dst.info.has_aperture
+            && self.len() > 0
             && src.is_resident()
             && self.cost(ends) == Cost::Small
             && self.ends[0].has_aperture()

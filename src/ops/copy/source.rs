@@ -50,7 +50,7 @@ impl Transfer<'_> {
     /// caller cannot simply do it now.
     #[inline]
     pub(crate) fn pin_source(&mut self, timeline: &Timeline) {
-        if !(self.is_short_write_to_aperture() && timeline.latest().poll().unwrap_or(false))
+        if !(self.is_short_write_to_aperture() && timeline.is_idle())
             && let Some(room) = self.pinned_stand_in(&timeline.connection)
         {
             self.replace_source(room);

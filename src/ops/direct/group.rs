@@ -19,6 +19,7 @@ use crate::{
         team::{Runnable, Team},
     },
     device::Tuning,
+    layout::Window,
     schedule::{JobGroup, OpenGroup},
 };
 
@@ -27,7 +28,7 @@ const MAX_PIECES: usize = 128;
 
 /// A transfer that the host's cores carry out alone, in pieces and in any order.
 pub(crate) struct DirectTransfer<'a> {
-    pub(in crate::ops) len: usize,
+    pub(in crate::ops) window: Window<'a>,
     /// The length of a flat copy that takes a core as long.
     pub(in crate::ops) cost: usize,
     /// The addresses that it writes, and those that it reads. A file has none.
@@ -43,9 +44,7 @@ impl DirectTransfer<'_> {
     fn may_overtake(&self, earlier: &Self) -> bool {
         let meet = |a: &Range<usize>, b: &Range<usize>| a.start < b.end && b.start < a.end;
         let ([written, read], [was_written, was_read]) = (&self.spans, &earlier.spans);
-        // A copy's memory may be a map of the file that a load reads, so the two kinds stay apart.
-        read.is_empty() == was_read.is_empty()
-            && !(meet(written, was_written) || meet(written, was_read) || meet(read, was_written))
+        !(meet(written, was_written) || meet(written, was_read) || meet(read, was_written))
     }
 }
 
@@ -104,15 +103,17 @@ pub(in crate::ops) fn join(open: &mut OpenGroup, transfer: DirectTransfer<'stati
 impl SharedTeam {
     fn hand_out(&mut self) {
         while let Some(job) = self.jobs.get(self.handed_out).filter(|_| self.team.has_room()) {
-            let DirectTransfer { len, cost, spans: [written, _], piece, tuning, .. } =
+            let DirectTransfer { window, cost, spans: [written, _], piece, tuning, .. } =
                 &job.transfer;
-            let flat = piece.unwrap_or_else(|| piece_for(self.cost, tuning));
-            let piece = 1 << (flat / (cost / len)).max(1).ilog2();
-            // Pieces end where the destination's pages do, so that each page has one writer.
-            let end = (*len).min(self.offset + piece - (written.start + self.offset) % piece);
+            // Pieces end where the destination's pages do, so that each page has one writer. For a
+            // disk, that would leave the first too short.
+            let origin = if piece.is_some() { 0 } else { written.start };
+            let piece = window.piece(piece.unwrap_or_else(|| piece_for(self.cost, tuning)), *cost);
+            let len = window.len();
+            let end = len.min(self.offset + piece - (origin + self.offset) % piece);
             self.team.push(Piece(job.clone(), self.offset..end));
-            self.is_last.push_back(end == *len);
-            self.handed_out += usize::from(end == *len);
+            self.is_last.push_back(end == len);
+            self.handed_out += usize::from(end == len);
             self.offset = end % len;
         }
     }

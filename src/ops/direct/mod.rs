@@ -73,18 +73,19 @@ pub(super) fn in_pieces<'a>(
     if copy.window().is_flat() && spans[0].start.abs_diff(spans[1].start) < copy.len() {
         return None;
     }
-    let (len, cost, stores) = (copy.len(), copy.window().cost(), stores_for_copy(&copy, tuning));
+    let (window, stores) = (copy.window().clone(), stores_for_copy(&copy, tuning));
     let move_piece = Box::new(move |part| {
         copy_piece(&copy.part(part), stores);
         Ok(())
     });
-    Some(DirectTransfer { len, cost, spans, piece: None, move_piece, tuning })
+    Some(DirectTransfer { cost: window.cost(), window, spans, piece: None, move_piece, tuning })
 }
 
 /// The ends must not overlap.
 pub(super) fn copy_in_parallel(copy: &RegionCopy<'_>, stores: Stores, tuning: &Tuning) {
     let cost = copy.window().cost();
-    let (threads, piece) = (tuning.threads_for(cost), copy.window().piece(piece_for(cost, tuning)));
+    let (threads, piece) =
+        (tuning.threads_for(cost), copy.window().piece(piece_for(cost, tuning), cost));
     if threads == 1 {
         copy_piece(copy, stores);
         return copiers::note_job_end();

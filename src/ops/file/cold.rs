@@ -6,10 +6,13 @@
 //! not. `cachestat` sees an empty cache through overlayfs, and a read with `RWF_NOWAIT` may start
 //! the very readahead that is to be avoided.
 
-use std::{ffi::c_void, fs::File, mem::MaybeUninit};
+use std::{ffi::c_void, fs::File, mem::MaybeUninit, ops::Range, ptr};
 
-use memmap2::{MmapOptions, MmapRaw};
-use rustix::{fs::fstatfs, param::page_size};
+use rustix::{
+    fs::fstatfs,
+    mm::{MapFlags, ProtFlags, mmap, munmap},
+    param::page_size,
+};
 
 use super::{descriptor::Descriptor, unbuffered};
 use crate::layout::{Layout, Role};
@@ -21,30 +24,42 @@ const MAX_SAMPLES: usize = 32;
 /// How many pages of one read are.
 const SAMPLES_PER_READ: usize = 3;
 
-/// Pages of a file, mapped only so that `mincore` can be asked. They are never accessed.
+/// Pages of a file, mapped only so that `mincore` can be asked. They allow no access, or else
+/// `mlockall` would read them all in.
 struct Pages {
-    map: MmapRaw,
+    address: usize,
+    len: usize,
     position: u64,
 }
 
 impl Pages {
-    fn map(file: &File, position: u64, len: usize) -> Option<Self> {
-        let map = MmapOptions::new().offset(position).len(len).map_raw_read_only(file).ok()?;
-        Some(Self { map, position })
+    fn map(file: &File, range: Range<u64>) -> Option<Self> {
+        let position = range.start - range.start % page_size() as u64;
+        let len = usize::try_from(range.end - position).ok()?;
+        let (access, flags) = (ProtFlags::empty(), MapFlags::SHARED);
+        // SAFETY: the system chooses the address, so no other map is replaced.
+        let address = unsafe { mmap(ptr::null_mut(), len, access, flags, file, position) }.ok()?;
+        Some(Self { address: address as usize, len, position })
     }
 
     /// For `count` pages spread evenly over `len` bytes, whether each is missing from the cache.
     fn sample(&self, position: u64, len: usize, count: usize) -> impl Iterator<Item = bool> {
         #[expect(clippy::cast_possible_truncation, reason = "it lies within the map")]
-        let (start, step) =
-            (self.map.as_ptr().addr() + (position - self.position) as usize, len / count);
+        let (start, step) = ((position - self.position) as usize, len / count);
         (0..count).map(move |index| {
             let (at, mut state) = (start + index * step + step / 2, 0);
-            let page = (at - at % page_size()) as *mut c_void;
+            let page = (self.address + at - at % page_size()) as *mut c_void;
             // SAFETY: the call touches no mapped page, and writes one byte for the one page.
             let status = unsafe { libc::mincore(page, 1, &raw mut state) };
             status == 0 && state & 1 == 0
         })
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: the map is ours, and nothing points into it.
+        _ = unsafe { munmap(self.address as *mut c_void, self.len) };
     }
 }
 
@@ -74,7 +89,7 @@ impl ColdRange {
         }
         let span = layout.span(Role::Src);
         let start = position + span.start as u64;
-        let pages = Pages::map(file, start, span.len())?;
+        let pages = Pages::map(file, start..start + span.len() as u64)?;
         let samples = (layout.bytes() / (2 * MIN_LOAD)).clamp(1, MAX_SAMPLES);
         pages.sample(start, span.len(), samples).find(|&is_missing| is_missing)?;
         Some(Self { pages, direct: Descriptor::direct(file).ok()? })

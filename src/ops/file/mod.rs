@@ -188,7 +188,7 @@ impl<F: Borrow<File> + Sync> FileTransfer<F> {
         let flat = file.piece().unwrap_or_else(|| direct::piece_for(cost, tuning));
         let failure = OnceLock::new();
         let threads = file.piece().map_or_else(|| tuning.threads_for(cost), |_| copiers::threads());
-        copiers::for_each_piece(threads, len, self.layout.whole().piece_at(flat, cost), |range| {
+        copiers::for_each_piece(threads, len, self.layout.whole().piece(flat, cost), |range| {
             if failure.get().is_none() {
                 _ = self
                     .move_piece(&file, range, (memory, false))
@@ -239,7 +239,7 @@ impl<F: Borrow<File> + Sync> Work for FileTransfer<F> {
         let (first, span, file) =
             (memory.place.address(), self.layout.span(Role::Dst), self.file_end());
         Some(DirectTransfer {
-            len: self.layout.bytes(),
+            window: self.layout.whole(),
             cost: self.cost(),
             spans: [first + span.start..first + span.end, 0..0],
             piece: file.piece(),

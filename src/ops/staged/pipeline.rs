@@ -161,7 +161,7 @@ impl<'a> Pipeline<'a> {
         let piece =
             ((self.end - on_cores + cost) / 64).clamp(tuning.piece.div_ceil(8), tuning.piece);
         let piece = transfer.piece.unwrap_or(if is_parallel { piece } else { tuning.piece });
-        let piece = window.piece_at(piece, cost);
+        let piece = window.piece(piece, cost);
         let is_link_bound_download = self.role == Role::Src && cost < 2 * len;
         let max_threads = if is_link_bound_download { tuning.drainers } else { tuning.fillers };
         self.max_threads = match transfer.piece {
