@@ -42,6 +42,13 @@ fn mem(place: Place) -> cl_mem {
     place.object as cl_mem
 }
 
+/// Whether the command's own event can stand for the work before it. If a migration finds nothing to
+/// move, NVIDIA's driver completes its event at once, so commands that may be idle get a marker.
+fn always_has_work(command: Command<'_>) -> bool {
+    use Command::*;
+    matches!(command, Copy { .. } | CopyRows { .. } | Fill { .. } | Helper { .. } | Custom(_))
+}
+
 impl OpenCl {
     /// The conditions of `Driver::submit` apply, here and to every method below.
     pub(super) unsafe fn enqueue(
@@ -62,8 +69,8 @@ impl OpenCl {
         let blocks = self.read_should_block(command, then);
         let by_marker = then == Then::Wait && self.info.quirks.finish_skips_flushed;
         let mut made: cl_event = ptr::null_mut();
-        let event =
-            if matches!(then, Then::Fence { .. }) { &raw mut made } else { ptr::null_mut() };
+        let is_own_fence = matches!(then, Then::Fence { .. }) && always_has_work(command);
+        let event = if is_own_fence { &raw mut made } else { ptr::null_mut() };
         // SAFETY: the caller's conditions, and each event is made here.
         unsafe {
             self.translate(Enqueue { queue, blocking: blocks.into(), event }, command)?;

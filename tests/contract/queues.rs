@@ -20,6 +20,7 @@ pub fn cases() -> Vec<Trial> {
         a_deep_queue_keeps_its_order,
         one_queue_serves_many_threads,
         hints_change_no_byte,
+        a_hint_ends_after_the_work_before_it,
         refused_advice_comes_back,
     )
 }
@@ -226,6 +227,27 @@ fn hints_change_no_byte(domain: &Domain) -> Outcome {
         queue.finish()?;
     }
     assert_holds(&handle, &data);
+    Ok(())
+}
+
+/// A stall would keep the work from the driver, whose order is in question. So fills delay it.
+pub fn a_hint_ends_after_the_work_before_it(domain: &Domain) -> Outcome {
+    let is_card = domain.report().capabilities.gpu && domain.kind() != Kind::CudaManaged;
+    let mut ballast = domain.create(scaled(domain, if is_card { 64 * MIB } else { 2 * MIB }))?;
+    let mut handle = domain.create_from(&[0; 100])?;
+    let (writer, other) = (domain.queue()?, domain.queue()?);
+    for (value, hinter) in (1..=6).zip([&other, &writer].into_iter().cycle()) {
+        (0..20).try_for_each(|_| writer.fill(&mut ballast, .., &[value]).map(drop))?;
+        let filled = writer.fill(&mut handle, .., &[value])?;
+        let hinted = match value {
+            1 | 2 => hinter.migrate(&mut handle, .., Side::Device)?,
+            3 | 4 => hinter.advise(&mut handle, .., Advice::ReadMostly)?,
+            _ => hinter.migrate(&mut handle, .., Side::Host)?,
+        };
+        hinted.wait()?;
+        assert!(filled.try_wait()?);
+        assert_holds(&handle, &[value; 100]);
+    }
     Ok(())
 }
 

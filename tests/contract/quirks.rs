@@ -5,13 +5,14 @@ use memdom::{
     testing::{Sandbox, Tuning},
 };
 
-use crate::{cases::*, child, drivers, kernel, support};
+use crate::{cases::*, child, drivers, kernel, queues, support};
 
 pub const CHILDREN: &[child::Program] = &[
     ("MESA", copy_square_rects),
     ("ROCM", use_coarse_svm_at_an_offset),
     ("INTEL_INTEGRATED", shift_and_launch),
     ("INTEL_CARD", move_shared_usm),
+    ("NVIDIA", |name| queues::a_hint_ends_after_the_work_before_it(&disguised(name)?)),
     ("wide-fill", fill_by_kernel),
     ("indirect-usm", launch_with_indirect_usm),
 ];
@@ -21,6 +22,7 @@ pub fn cases() -> Vec<Trial> {
         .chain(cases_in(Kind::SvmCoarse, "rocm_needs_no_svm_map", "ROCM"))
         .chain(cases_in(Kind::SvmCoarse, "an_integrated_gpu_shifts_and_pins", "INTEL_INTEGRATED"))
         .chain(cases_in(Kind::UsmShared, "shared_usm_on_a_card_is_no_host_pointer", "INTEL_CARD"))
+        .chain(cases_in(Kind::OpenCl, "an_idle_migration_is_no_fence", "NVIDIA"))
         .chain(cases!(first_cpu_with_helpers() => an_integrated_gpu_gets_wide_launches))
         .chain(cases!(first_cpu(Kind::UsmDevice) => a_card_is_allowed_no_whole_usm_kind))
         .collect()

@@ -1,6 +1,6 @@
 // Stands in for the ICD loader, and makes the real drivers behind it look and misbehave as the
-// one that is named by a macro: MESA, ROCM, INTEL_INTEGRATED or INTEL_CARD. With SIGNALS they only
-// install signal handlers. Calls that are not defined here go to the real loader.
+// one that is named by a macro: MESA, ROCM, NVIDIA, INTEL_INTEGRATED or INTEL_CARD. With SIGNALS they
+// only install signal handlers. Calls that are not defined here go to the real loader.
 #include <dlfcn.h>
 #include <signal.h>
 #include <stdint.h>
@@ -64,8 +64,10 @@ int clGetDeviceInfo(object device, unsigned name, size_t room, void *out, size_t
     if (name == VENDOR_ID) return NUMBER(uint32_t, 0x1002);
 #endif
     if (name == VENDOR_ID) return NUMBER(uint32_t, 0x8086);
-#ifdef INTEL_CARD
+#if defined INTEL_CARD || defined NVIDIA
     if (name == UNIFIED_MEMORY) return NUMBER(uint32_t, 0);
+#endif
+#ifdef INTEL_CARD
     if (name == EXTENSIONS) return TEXT("cl_intel_unified_shared_memory cl_intel_mem_force_host_memory");
 #endif
     return REAL(clGetDeviceInfo)(device, name, room, out, size);
@@ -103,6 +105,22 @@ int clFinish(object queue) { return queue == flushed ? 0 : REAL(clFinish)(queue)
 #ifdef ROCM
 // It refuses a map at an offset. This refuses all, since it does not know where allocations start.
 int clEnqueueSVMMap(void) { return OUT_OF_RESOURCES; }
+#endif
+
+#ifdef NVIDIA
+// A migration that has nothing to move is complete at once, whatever is ahead of it.
+int clGetMemObjectInfo(object buffer, unsigned name, size_t room, void *out, size_t *size);
+object clCreateUserEvent(object context, int *status);
+int clSetUserEventStatus(object event, int status);
+
+int clEnqueueMigrateMemObjects(object queue, unsigned len, object *buffers, uint64_t flags, EVENTS) {
+    enum { MEM_CONTEXT = 0x1106, COMPLETE = 0 };
+    object context;
+    if (!event) return 0;
+    REAL(clGetMemObjectInfo)(buffers[0], MEM_CONTEXT, sizeof context, &context, NULL);
+    *event = REAL(clCreateUserEvent)(context, NULL);
+    return REAL(clSetUserEventStatus)(*event, COMPLETE);
+}
 #endif
 
 #ifdef INTEL_INTEGRATED
