@@ -88,11 +88,14 @@ fn a_handler_installed_meanwhile_stays(domain: &Domain) -> Outcome {
 fn keep_a_new_handler(name: &str) -> Outcome {
     install(libc::SIGWINCH, install_another);
     install(libc::SIGTERM, note);
+    // Under `nohup`, the process starts with this signal ignored.
+    let hang_up = || handlers().into_iter().find(|&(signal, _)| signal == libc::SIGHUP);
+    let before = hang_up();
     let domain = Domain::open(name)?;
     kernel::increment(&domain.queue()?, &mut domain.create(64)?)?.wait()?;
     assert_handled(libc::SIGALRM);
     assert_handled(libc::SIGTERM);
-    assert!(handlers().contains(&(libc::SIGHUP, libc::SIG_DFL)));
+    assert_eq!(hang_up(), before);
     Ok(())
 }
 
