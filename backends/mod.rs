@@ -5,6 +5,8 @@
 
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
+#[cfg(all(unix, any(feature = "opencl", feature = "cuda", feature = "vulkan")))]
+mod descriptor;
 pub(crate) mod host;
 #[cfg(feature = "opencl")]
 pub(crate) mod opencl;

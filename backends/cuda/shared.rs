@@ -4,7 +4,7 @@
 use std::{
     ffi::{c_int, c_void},
     mem,
-    os::fd::AsRawFd,
+    os::fd::{AsRawFd, FromRawFd, OwnedFd},
     ptr,
 };
 
@@ -13,7 +13,7 @@ use cudarc::driver::sys::{self, CUmemAllocationHandleType as HandleType};
 use super::{Cuda, library::cu};
 use crate::{
     Kind, Result,
-    backends::memory_at,
+    backends::{descriptor::hand_over, memory_at},
     base::Memory,
     driver::{Description, Export},
 };
@@ -65,7 +65,7 @@ impl Cuda {
             let memory = self.map_physical(&physical, size)?;
             cu!(cuMemExportToShareableHandle((&raw mut descriptor).cast(), handle, DESCRIPTOR, 0))?;
             let description = Description::new(&self.info, Kind::Cuda, size);
-            Ok((memory, Export::from_driver(descriptor, description)?))
+            Ok((memory, Export::new(OwnedFd::from_raw_fd(descriptor), description)?))
         }
     }
 
@@ -124,7 +124,7 @@ impl Cuda {
         let (mut external, mut address) = (ptr::null_mut(), 0);
         // SAFETY: the caller's conditions. The buffer is freed before its memory, and each once.
         unsafe {
-            export.hand_over(|descriptor| {
+            hand_over(&export.descriptor, |descriptor| {
                 source.handle.fd = descriptor;
                 cu!(cuImportExternalMemory(&raw mut external, &raw const source))
             })?;

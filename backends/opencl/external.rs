@@ -172,7 +172,7 @@ impl OpenCl {
         export: &crate::driver::Export,
     ) -> Result<crate::base::memory::Memory> {
         let (context, size) = (self.context()?, export.description.size);
-        let buffer = export.hand_over(|descriptor| {
+        let buffer = crate::backends::descriptor::hand_over(&export.descriptor, |descriptor| {
             let handle_type = CL_EXTERNAL_MEMORY_HANDLE_OPAQUE_FD_KHR.into();
             let properties: [cl_mem_properties; 3] =
                 [handle_type, descriptor.cast_unsigned().into(), 0];

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, ffi::CStr};
 use ash::vk::{self, MemoryPropertyFlags as Flags, QueueFlags};
 
 use super::{library::Named, queue::MAX_QUEUES};
-use crate::{Error, Result};
+use crate::{Error, Kind, Result};
 
 pub(super) const MAPPABLE: Flags =
     Flags::from_raw(Flags::HOST_VISIBLE.as_raw() | Flags::HOST_COHERENT.as_raw());
@@ -25,6 +25,13 @@ pub(super) struct MemoryType {
     pub(super) flags: Flags,
     pub(super) heap: usize,
     pub(super) heap_size: u64,
+}
+
+impl MemoryType {
+    /// `set` has a bit for each type.
+    pub(super) fn is_among(&self, set: u32) -> bool {
+        set >> self.index & 1 == 1
+    }
 }
 
 /// What is known of a device without opening it.
@@ -154,6 +161,10 @@ impl Adapter {
             queues: queues.queue_count.min(MAX_QUEUES.try_into().unwrap_or(1)),
             timestamp_bits: queues.timestamp_valid_bits,
         })
+    }
+
+    pub(super) fn types(&self, kind: Kind) -> &[MemoryType] {
+        if kind == Kind::VulkanPinned { &self.pinned_types } else { &self.device_types }
     }
 
     pub(super) fn is_discrete(&self) -> bool {

@@ -1,8 +1,9 @@
 //! An open device, and the points on its queues.
 
-use std::{sync::OnceLock, time::Duration};
+use std::time::Duration;
 
 use ash::vk;
+use once_cell::sync::OnceCell;
 
 use super::{
     adapter::Adapter,
@@ -13,8 +14,9 @@ use super::{
     timestamps::Timestamps,
 };
 use crate::{
-    Result,
+    Kind, Result,
     base::{Backoff, Mutex},
+    driver::RawFence,
 };
 
 /// A card's driver may sleep in its wait, and waking takes longer than a short submission does.
@@ -27,16 +29,28 @@ pub(crate) struct Context {
     pub(super) queues: Vec<Queue>,
     pub(super) usage: Mutex<Usage>,
     pub(super) timestamps: Mutex<Timestamps>,
-    pub(super) shader: Mutex<Option<&'static CopyShader>>,
-    byte_table: OnceLock<Buffer>,
+    pub(super) shader: OnceCell<CopyShader>,
+    byte_table: OnceCell<Buffer>,
 }
 
 /// A submission: the index of its queue, and the value that it gives that queue's semaphore.
 /// The value 0 is reached from the start.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(super) struct Point {
     pub(super) queue: usize,
     pub(super) value: u64,
+}
+
+impl Point {
+    pub(super) fn fence(self, timed: bool) -> RawFence {
+        RawFence { handle: self.queue, value: self.value, timed }
+    }
+}
+
+impl From<RawFence> for Point {
+    fn from(fence: RawFence) -> Self {
+        Self { queue: fence.handle, value: fence.value }
+    }
 }
 
 impl Context {
@@ -58,20 +72,12 @@ impl Context {
         // SAFETY: the description asks only for what the adapter has.
         let device = unsafe { adapter.instance.create_device(adapter.raw, &info, None) }
             .named("vkCreateDevice")?;
-        let mut queues = Vec::new();
-        for index in 0..adapter.queues {
-            // SAFETY: the device was made with this queue. After a failure, none has been used.
-            unsafe {
-                match Queue::new(&device, adapter.family, index) {
-                    Ok(queue) => queues.push(queue),
-                    Err(error) => {
-                        queues.into_iter().for_each(|queue| queue.destroy(&device));
-                        device.destroy_device(None);
-                        return Err(error);
-                    }
-                }
-            }
-        }
+        // SAFETY: the device was made with these queues. After a failure, none has been used.
+        let queues = unsafe {
+            let queues =
+                (0..adapter.queues).map(|index| Queue::new(&device, adapter.family, index));
+            queues.collect::<Result<_>>().inspect_err(|_| device.destroy_device(None))?
+        };
         let (usage, timestamps, shader, byte_table) = Default::default();
         Ok(Self { adapter: adapter.clone(), device, queues, usage, timestamps, shader, byte_table })
     }
@@ -79,21 +85,21 @@ impl Context {
     /// A buffer whose byte `n` is `n`. Vulkan fills only whole words, so the ends of a fill are
     /// copied from here.
     pub(super) fn byte_table(&'static self) -> Result<&'static Buffer> {
-        if let Some(table) = self.byte_table.get() {
-            return Ok(table);
-        }
-        let table = Buffer::pinned(self, 256)?;
-        let bytes: Vec<u8> = (0..=255).collect();
-        // SAFETY: the buffer is new, mapped and that long.
-        unsafe { (table.base as *mut u8).copy_from_nonoverlapping(bytes.as_ptr(), 256) };
-        Ok(self.byte_table.get_or_init(|| table))
+        self.byte_table.get_or_try_init(|| {
+            let table = Buffer::new(self, Kind::VulkanPinned, 256)?;
+            let bytes: Vec<u8> = (0..=255).collect();
+            // SAFETY: the buffer is new, mapped and that long.
+            unsafe { (table.base as *mut u8).copy_from_nonoverlapping(bytes.as_ptr(), 256) };
+            Ok(table)
+        })
     }
 
     /// Whether the point was reached. If so, the host sees what was written before it.
     pub(super) fn poll(&self, point: Point) -> Result<bool> {
-        let reached = self.queues[point.queue].has_reached(&self.device, point.value)?;
-        if reached {
-            self.invalidate_finished()?;
+        let reached = self.queues[point.queue].has_reached(point.value)?;
+        if reached && !self.adapter.is_coherent() {
+            // All queues take part, because a point on one may stand for work that it awaited on another.
+            self.queues.iter().try_for_each(Queue::invalidate_finished)?;
         }
         Ok(reached)
     }
@@ -102,27 +108,22 @@ impl Context {
         let mut backoff = Backoff::new(POLL_FOR);
         while !self.poll(point)? {
             if self.adapter.shares_ram || !backoff.spin() {
-                self.queues[point.queue].wait(&self.device, point.value)?;
+                self.queues[point.queue].wait(point.value)?;
             }
         }
         Ok(())
     }
 
-    /// Submits a command buffer from outside the streams, and waits. It must be valid, and of the
-    /// adapter's family.
-    pub(crate) unsafe fn submit_and_wait(&self, commands: vk::CommandBuffer) -> Result<()> {
+    /// Submits from outside the streams, and waits.
+    pub(super) fn run(&self, submit: impl FnOnce(&Queue) -> Result<u64>) -> Result<()> {
         // Streams take the first queue that is idle, so the last is in their way least.
         let queue = self.queues.len() - 1;
-        // SAFETY: the caller's condition.
-        let value = unsafe { self.queues[queue].submit_foreign(&self.device, commands) }?;
-        self.wait(Point { queue, value })
+        self.wait(Point { queue, value: submit(&self.queues[queue])? })
     }
 
-    /// All queues take part, because a point on one may stand for work that it awaited on another.
-    fn invalidate_finished(&self) -> Result<()> {
-        if self.adapter.is_coherent() {
-            return Ok(());
-        }
-        self.queues.iter().try_for_each(|queue| queue.invalidate_finished(&self.device))
+    /// Runs a user's command buffer. It must be valid, and of the adapter's family.
+    pub(crate) unsafe fn submit_and_wait(&self, commands: vk::CommandBuffer) -> Result<()> {
+        // SAFETY: the caller's condition.
+        self.run(|queue| unsafe { queue.submit_foreign(commands) })
     }
 }

@@ -4,7 +4,7 @@ use ash::vk::{self, ExternalMemoryFeatureFlags as Features};
 
 use super::{
     Vulkan,
-    adapter::{Adapter, MAPPABLE, MemoryType, text},
+    adapter::{Adapter, MAPPABLE, text},
     library::Named,
 };
 use crate::{
@@ -48,7 +48,8 @@ fn adapters(loader: &ash::Entry) -> Result<Vec<Result<Adapter>>> {
 }
 
 fn describe(adapter: Adapter) -> Vulkan {
-    let kind = |kind, host, memory: MemoryType| {
+    let kind = |kind, host| {
+        let memory = adapter.types(kind)[0];
         let size = |bytes| usize::try_from(bytes).unwrap_or(usize::MAX);
         KindInfo {
             largest_allocation: size(adapter.largest_buffer.min(memory.heap_size)),
@@ -58,7 +59,6 @@ fn describe(adapter: Adapter) -> Vulkan {
             ..KindInfo::new(kind, host, size(memory.heap_size))
         }
     };
-    let local = adapter.device_types[0];
     let [exports, attaches] =
         [Features::EXPORTABLE, Features::IMPORTABLE].map(|it| adapter.sharing.contains(it));
     let kinds = vec![
@@ -71,8 +71,8 @@ fn describe(adapter: Adapter) -> Vulkan {
                 true if adapter.has_nvidias_driver => &[Kind::Vulkan, Kind::Cuda],
                 true => &[Kind::Vulkan],
             },
-            has_aperture: local.flags.contains(MAPPABLE),
-            ..kind(Kind::Vulkan, HostAccess::Hidden, local)
+            has_aperture: adapter.device_types[0].flags.contains(MAPPABLE),
+            ..kind(Kind::Vulkan, HostAccess::Hidden)
         },
         KindInfo {
             pinned: true,
@@ -82,7 +82,7 @@ fn describe(adapter: Adapter) -> Vulkan {
             // Flushing or invalidating one piece's bytes also touches its neighbours'.
             one_range: !adapter.is_coherent(),
             imports: adapter.import_alignment.map(|alignment| [alignment; 2]),
-            ..kind(Kind::VulkanPinned, HostAccess::Resident, adapter.pinned_types[0])
+            ..kind(Kind::VulkanPinned, HostAccess::Resident)
         },
     ];
     let name = text(adapter.properties.device_name_as_c_str());
@@ -99,5 +99,5 @@ fn describe(adapter: Adapter) -> Vulkan {
         fast_fills: &[1, 2, 4],
         ..DeviceInfo::new(name, adapter.driver.clone(), kinds)
     };
-    Vulkan { info, adapter, context: Default::default(), opening: Default::default() }
+    Vulkan { info, adapter, context: Default::default() }
 }

@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use ash::vk::{self, MemoryPropertyFlags as Flags};
+use ash::vk::{self, ExternalMemoryHandleTypeFlags as HandleType, MemoryPropertyFlags as Flags};
 
 use super::{
     Context,
@@ -16,10 +16,8 @@ use super::{
 use crate::{
     Error, Kind, Result,
     base::{Memory, Place},
+    driver::Description,
 };
-
-const HOST_ALLOCATION: vk::ExternalMemoryHandleTypeFlags =
-    vk::ExternalMemoryHandleTypeFlags::HOST_ALLOCATION_EXT;
 
 /// What is allocated. A driver need not refuse to pass its limits, so they are kept here.
 #[derive(Default)]
@@ -28,14 +26,16 @@ pub(super) struct Usage {
     heaps: [u64; vk::MAX_MEMORY_HEAPS],
 }
 
-/// Whether others hold a buffer's memory too.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+/// Where a buffer's memory comes from.
+#[derive(Clone, Copy)]
 #[cfg_attr(not(unix), allow(dead_code, reason = "only Unix shares memory"))]
-pub(super) enum Origin {
-    #[default]
+pub(super) enum Origin<'a> {
     Private,
-    Exported,
-    Attached,
+    /// The host's own memory, at this address.
+    Host(usize),
+    Exported(&'a Description),
+    #[cfg(unix)]
+    Attached(&'a crate::driver::Export),
 }
 
 /// The `object` of a [`Place`] is the address of one of these.
@@ -44,26 +44,14 @@ pub(crate) struct Buffer {
     pub(crate) raw: vk::Buffer,
     pub(crate) memory: vk::DeviceMemory,
     /// `Some` once the memory is counted in [`Usage`].
-    memory_type: Option<MemoryType>,
+    pub(super) memory_type: Option<MemoryType>,
+    heap_bytes: u64,
     pub(super) size: u64,
-    pub(super) origin: Origin,
+    /// It belongs to the external queue family, except during a submission.
+    pub(super) is_shared: bool,
     /// The address of pinned memory, or 0.
     pub(super) base: usize,
     aperture: OnceLock<Option<usize>>,
-}
-
-/// A range of non-coherent memory, widened to the units in which it is flushed and invalidated.
-#[derive(Clone, Copy)]
-pub(super) struct Atoms {
-    pub(super) memory: vk::DeviceMemory,
-    offset: u64,
-    size: u64,
-}
-
-impl Atoms {
-    pub(super) fn range(self) -> vk::MappedMemoryRange<'static> {
-        vk::MappedMemoryRange::default().memory(self.memory).offset(self.offset).size(self.size)
-    }
 }
 
 impl Buffer {
@@ -88,87 +76,126 @@ impl Buffer {
     pub(super) fn unbound(
         context: &'static Context,
         len: usize,
-        handle_types: vk::ExternalMemoryHandleTypeFlags,
+        handle_type: HandleType,
     ) -> Result<(Self, u32)> {
-        let mut external = vk::ExternalMemoryBufferCreateInfo::default().handle_types(handle_types);
-        let mut info = vk::BufferCreateInfo::default().size(len as u64).usage(BUFFER_USAGE);
-        if !handle_types.is_empty() {
-            info = info.push_next(&mut external);
-        }
+        let mut external = vk::ExternalMemoryBufferCreateInfo::default().handle_types(handle_type);
+        let info = vk::BufferCreateInfo::default().size(len as u64).usage(BUFFER_USAGE);
+        let info = if handle_type.is_empty() { info } else { info.push_next(&mut external) };
         // SAFETY: the description is complete, and the length is within the device's limit.
-        let (raw, needs) = unsafe {
+        let (raw, vk::MemoryRequirements { size, memory_type_bits, .. }) = unsafe {
             let raw = context.device.create_buffer(&info, None).named("vkCreateBuffer")?;
             (raw, context.device.get_buffer_memory_requirements(raw))
         };
-        let (memory, memory_type, origin, base, aperture) = Default::default();
+        let (memory, memory_type, heap_bytes, base, aperture) = Default::default();
+        let is_shared = handle_type == HandleType::OPAQUE_FD;
         let buffer =
-            Self { context, raw, memory, memory_type, size: needs.size, origin, base, aperture };
-        Ok((buffer, needs.memory_type_bits))
+            Self { context, raw, memory, memory_type, heap_bytes, size, is_shared, base, aperture };
+        Ok((buffer, memory_type_bits))
     }
 
-    /// Gives the buffer its memory. `info` may name memory to import, which must outlive it.
-    pub(super) unsafe fn bind(
-        &mut self,
-        memory_type: MemoryType,
-        info: vk::MemoryAllocateInfo<'_>,
-    ) -> Result<()> {
-        let (device, limits) = (&self.context.device, &self.context.adapter.properties.limits);
+    /// Memory of `kind`, in the first of `types` that a buffer may have. Unless it is private, it
+    /// has exactly `len` bytes. The conditions of `Driver::import` or `Driver::attach` apply to
+    /// what `origin` names.
+    pub(super) unsafe fn create(
+        context @ Context { device, .. }: &'static Context,
+        (kind, types): (Kind, &[MemoryType]),
+        len: usize,
+        origin: Origin<'_>,
+    ) -> Result<Self> {
+        let (handle_type, is_dedicated, takes_heap) = match origin {
+            Origin::Private => (HandleType::empty(), false, true),
+            Origin::Host(_) => (HandleType::HOST_ALLOCATION_EXT, false, true),
+            Origin::Exported(description) => {
+                (HandleType::OPAQUE_FD, description.is_dedicated, true)
+            }
+            #[cfg(unix)]
+            Origin::Attached(it) => (HandleType::OPAQUE_FD, it.description.is_dedicated, false),
+        };
+        let (mut buffer, allowed) = Self::unbound(context, len, handle_type)?;
+        buffer.size = buffer.size.max(len as u64);
+        if !handle_type.is_empty() && buffer.size > len as u64 {
+            let reason = format!("a buffer of {len} bytes needs an allocation of {}", buffer.size);
+            return Err(Error::unsupported(reason));
+        }
+        let chosen = types.iter().find(|it| it.is_among(allowed));
+        let chosen =
+            *chosen.ok_or_else(|| Error::unsupported("no memory type suits the buffer"))?;
+        buffer.count(chosen, if takes_heap { buffer.size } else { 0 })?;
+
+        let mut dedicated = vk::MemoryDedicatedAllocateInfo::default().buffer(buffer.raw);
+        let info = vk::MemoryAllocateInfo::default()
+            .allocation_size(buffer.size)
+            .memory_type_index(chosen.index);
+        let info = if is_dedicated { info.push_next(&mut dedicated) } else { info };
+        // SAFETY: the size and type are those that the buffer needs, and the rest is the caller's
+        // condition.
+        let allocate = |info: vk::MemoryAllocateInfo<'_>| unsafe {
+            device.allocate_memory(&info, None).named("vkAllocateMemory")
+        };
+        buffer.memory = match origin {
+            Origin::Private => allocate(info),
+            Origin::Host(address) => {
+                let import = vk::ImportMemoryHostPointerInfoEXT::default().handle_type(handle_type);
+                allocate(info.push_next(&mut import.host_pointer(address as *mut c_void)))
+            }
+            Origin::Exported(_) => {
+                let mut export = vk::ExportMemoryAllocateInfo::default().handle_types(handle_type);
+                allocate(info.push_next(&mut export))
+            }
+            #[cfg(unix)]
+            Origin::Attached(it) => crate::backends::descriptor::hand_over(&it.descriptor, |raw| {
+                let import = vk::ImportMemoryFdInfoKHR::default().handle_type(handle_type);
+                allocate(info.push_next(&mut import.fd(raw)))
+            }),
+        }?;
+        // SAFETY: the memory is new, and was made for this buffer.
+        unsafe { device.bind_buffer_memory(buffer.raw, buffer.memory, 0) }
+            .named("vkBindBufferMemory")?;
+        buffer.base = match origin {
+            Origin::Host(address) => address,
+            // SAFETY: the memory is new, and this kind's types are host-visible.
+            _ if kind == Kind::VulkanPinned => unsafe { buffer.map() }?,
+            _ => 0,
+        };
+        Ok(buffer)
+    }
+
+    fn count(&mut self, memory_type: MemoryType, heap_bytes: u64) -> Result<()> {
         let mut usage = self.context.usage.lock();
         let free = memory_type.heap_size - usage.heaps[memory_type.heap];
-        if self.heap_bytes() > free {
+        let most = self.context.adapter.properties.limits.max_memory_allocation_count;
+        if heap_bytes > free {
             return Err(Error::out_of_memory(format!("the heap has {free} bytes free")));
-        } else if usage.allocations >= limits.max_memory_allocation_count {
-            let count = usage.allocations;
-            return Err(Error::out_of_memory(format!("the driver allows {count} allocations")));
+        } else if usage.allocations >= most {
+            return Err(Error::out_of_memory(format!("the driver allows {most} allocations")));
         }
         usage.allocations += 1;
-        usage.heaps[memory_type.heap] += self.heap_bytes();
-        drop(usage);
-        self.memory_type = Some(memory_type);
-        let info = info.allocation_size(self.size).memory_type_index(memory_type.index);
-        // SAFETY: the size and type are those that the buffer needs.
-        unsafe {
-            self.memory = device.allocate_memory(&info, None).named("vkAllocateMemory")?;
-            device.bind_buffer_memory(self.raw, self.memory, 0).named("vkBindBufferMemory")
-        }
+        usage.heaps[memory_type.heap] += heap_bytes;
+        (self.memory_type, self.heap_bytes) = (Some(memory_type), heap_bytes);
+        Ok(())
     }
 
-    /// Takes the first of `types` that a buffer may have.
-    fn allocate(context: &'static Context, len: usize, types: &[MemoryType]) -> Result<Self> {
-        let (mut buffer, allowed) = Self::unbound(context, len, Default::default())?;
-        let chosen = first_allowed(types.iter(), allowed)?;
+    /// Private memory, of the best type for `kind`.
+    pub(super) fn new(context: &'static Context, kind: Kind, len: usize) -> Result<Self> {
         // SAFETY: nothing is imported.
-        unsafe { buffer.bind(chosen, vk::MemoryAllocateInfo::default()) }?;
-        Ok(buffer)
-    }
-
-    pub(super) fn on_device(context: &'static Context, len: usize) -> Result<Self> {
-        let types = &context.adapter.device_types;
-        Self::allocate(context, len, types).or_else(|error| {
-            // The part of a heap that the host can map may run out before the heap does.
-            match types.iter().position(|it| !it.flags.contains(MAPPABLE)) {
-                Some(hidden @ 1..) if matches!(error, Error::OutOfMemory { .. }) => {
-                    Self::allocate(context, len, &types[hidden..])
-                }
-                _ => Err(error),
+        let allocate =
+            |types| unsafe { Self::create(context, (kind, types), len, Origin::Private) };
+        let types = context.adapter.types(kind);
+        // The part of a heap that the host can map may run out before the heap does.
+        match (allocate(types), types.iter().position(|it| !it.flags.contains(MAPPABLE))) {
+            (Err(Error::OutOfMemory { .. }), Some(hidden @ 1..)) if kind == Kind::Vulkan => {
+                allocate(&types[hidden..])
             }
-        })
-    }
-
-    pub(super) fn pinned(context: &'static Context, len: usize) -> Result<Self> {
-        let mut buffer = Self::allocate(context, len, &context.adapter.pinned_types)?;
-        // SAFETY: the memory is new and host-visible.
-        buffer.base = unsafe { buffer.map() }?;
-        Ok(buffer)
+            (outcome, _) => outcome,
+        }
     }
 
     /// The range must outlive the result.
     pub(super) unsafe fn import(
-        context: &'static Context,
+        context @ Context { adapter, device, .. }: &'static Context,
         address: usize,
         len: usize,
     ) -> Result<Self> {
-        let Context { adapter, device, .. } = context;
         let fits =
             |unit| (address | len).is_multiple_of(unit) && len as u64 <= adapter.largest_buffer;
         if !adapter.import_alignment.is_some_and(fits) {
@@ -178,49 +205,29 @@ impl Buffer {
         if adapter.has_nvidias_driver {
             super::screen::check_host_memory(address..address + len)?;
         }
-        let (pointer, mut host) =
-            (address as *mut c_void, vk::MemoryHostPointerPropertiesEXT::default());
+        let (handle_type, pointer) = (HandleType::HOST_ALLOCATION_EXT, address as *mut c_void);
+        let mut host = vk::MemoryHostPointerPropertiesEXT::default();
         let calls = ash::ext::external_memory_host::Device::new(&adapter.instance, device);
         let ask = calls.fp().get_memory_host_pointer_properties_ext;
         // SAFETY: the extension is enabled, and the address is aligned and live.
-        unsafe { ask(device.handle(), HOST_ALLOCATION, pointer, &raw mut host) }
+        unsafe { ask(device.handle(), handle_type, pointer, &raw mut host) }
             .result()
             .named("vkGetMemoryHostPointerPropertiesEXT")
             .map_err(refused_import)?;
-        let (mut buffer, allowed) = Self::unbound(context, len, HOST_ALLOCATION)?;
-        if buffer.size > len as u64 {
-            return Err(Error::unsupported("the driver wants more memory than there is to import"));
-        }
-        buffer.size = len as u64;
         // The host uses its own address, which no flush would reach.
-        let coherent = adapter.pinned_types.iter().filter(|it| it.flags.contains(MAPPABLE));
-        let chosen = first_allowed(coherent, allowed & host.memory_type_bits)?;
-        let mut import = vk::ImportMemoryHostPointerInfoEXT::default()
-            .handle_type(HOST_ALLOCATION)
-            .host_pointer(pointer);
+        let mut types = adapter.pinned_types.clone();
+        types.retain(|it| it.flags.contains(MAPPABLE) && it.is_among(host.memory_type_bits));
         // SAFETY: the caller's condition.
-        unsafe { buffer.bind(chosen, vk::MemoryAllocateInfo::default().push_next(&mut import)) }
-            .map_err(refused_import)?;
-        buffer.base = address;
-        Ok(buffer)
+        unsafe { Self::create(context, (Kind::VulkanPinned, &types), len, Origin::Host(address)) }
+            .map_err(refused_import)
     }
 
     /// The memory must be host-visible and not mapped, with no other thread mapping it.
-    pub(super) unsafe fn map(&self) -> Result<usize> {
+    unsafe fn map(&self) -> Result<usize> {
         let (device, flags) = (&self.context.device, vk::MemoryMapFlags::empty());
         // SAFETY: the caller's condition. Freeing the memory unmaps it.
         let address = unsafe { device.map_memory(self.memory, 0, vk::WHOLE_SIZE, flags) };
         address.named("vkMapMemory").map(|address| address as usize)
-    }
-
-    /// It belongs to the external queue family, except during a submission.
-    pub(super) fn is_shared(&self) -> bool {
-        self.origin != Origin::Private
-    }
-
-    /// Attaching to memory takes no more of its heap.
-    fn heap_bytes(&self) -> u64 {
-        if self.origin == Origin::Attached { 0 } else { self.size }
     }
 
     fn has(&self, flags: Flags) -> bool {
@@ -229,7 +236,7 @@ impl Buffer {
 
     /// The host's address for device memory. It is mapped on first need, since most never is.
     pub(super) fn aperture(&self) -> Option<usize> {
-        let is_mappable = self.base == 0 && self.has(MAPPABLE) && !self.is_shared();
+        let is_mappable = self.base == 0 && self.has(MAPPABLE) && !self.is_shared;
         // SAFETY: only this maps device memory, and it runs once.
         *self.aperture.get_or_init(|| is_mappable.then(|| unsafe { self.map() }.ok())?)
     }
@@ -239,22 +246,16 @@ impl Buffer {
         self.base != 0 && !self.has(Flags::HOST_COHERENT)
     }
 
-    /// The atoms that hold `range`, if the memory is non-coherent.
-    pub(super) fn atoms(&self, range: &Range<u64>) -> Option<Atoms> {
+    /// If the memory is non-coherent: `range`, widened to the units in which that is flushed and
+    /// invalidated.
+    pub(super) fn atoms(&self, range: &Range<u64>) -> Option<vk::MappedMemoryRange<'static>> {
         self.is_non_coherent().then(|| {
             let atom = self.context.adapter.properties.limits.non_coherent_atom_size;
             let (offset, end) = (range.start / atom * atom, range.end.next_multiple_of(atom));
-            Atoms { memory: self.memory, offset, size: end.min(self.size) - offset }
+            let size = end.min(self.size) - offset;
+            vk::MappedMemoryRange::default().memory(self.memory).offset(offset).size(size)
         })
     }
-}
-
-pub(super) fn first_allowed<'a>(
-    mut types: impl Iterator<Item = &'a MemoryType>,
-    allowed: u32,
-) -> Result<MemoryType> {
-    let found = types.find(|it| allowed >> it.index & 1 == 1);
-    found.copied().ok_or_else(|| Error::unsupported("no memory type suits the buffer"))
 }
 
 /// A driver may refuse any host memory. NVIDIA's then says that it is out of memory.
@@ -282,7 +283,7 @@ impl Drop for Buffer {
         if let Some(memory_type) = self.memory_type {
             let mut usage = usage.lock();
             usage.allocations -= 1;
-            usage.heaps[memory_type.heap] -= self.heap_bytes();
+            usage.heaps[memory_type.heap] -= self.heap_bytes;
         }
     }
 }

@@ -19,17 +19,16 @@ mod step;
 mod stream;
 mod timestamps;
 
-use std::{sync::OnceLock, time::Duration};
+use std::time::Duration;
 
 use adapter::Adapter;
 use ash::vk;
 pub(crate) use context::Context;
-use context::Point;
 pub(super) use discover::discover;
 #[cfg(all(test, feature = "testing"))]
 pub(crate) use discover::discover_through;
 pub(crate) use memory::Buffer;
-use queue::MAX_QUEUES;
+use once_cell::sync::OnceCell;
 use stream::Stream;
 
 use crate::{
@@ -41,52 +40,15 @@ use crate::{
 pub(crate) struct Vulkan {
     info: DeviceInfo,
     adapter: Adapter,
-    context: OnceLock<&'static Context>,
-    /// Keeps threads that race from making a device each.
-    opening: Mutex<()>,
+    context: OnceCell<&'static Context>,
 }
 
 impl Vulkan {
     #[inline]
     pub(crate) fn context(&self) -> Result<&'static Context> {
-        self.context.get().copied().map_or_else(|| self.open_context(), Ok)
+        let open = || super::signals::preserved(|| Context::open(&self.adapter));
+        self.context.get_or_try_init(|| Ok(Box::leak(Box::new(open()?)))).copied()
     }
-
-    #[cold]
-    fn open_context(&self) -> Result<&'static Context> {
-        let _opening = self.opening.lock();
-        if let Some(context) = self.context.get() {
-            return Ok(context);
-        }
-        let context = super::signals::preserved(|| Context::open(&self.adapter))?;
-        Ok(self.context.get_or_init(|| Box::leak(Box::new(context))))
-    }
-}
-
-/// A fence's handle holds the index of its queue and, if it is timed, the number of its timestamp.
-fn fence_at(point: Point, timestamp: Option<usize>) -> RawFence {
-    let handle = timestamp.unwrap_or(0) * MAX_QUEUES + point.queue;
-    RawFence { handle, value: point.value, timed: timestamp.is_some() }
-}
-
-fn timestamp_of(fence: RawFence) -> Option<usize> {
-    fence.timed.then_some(fence.handle / MAX_QUEUES)
-}
-
-impl From<RawFence> for Point {
-    fn from(fence: RawFence) -> Self {
-        Self { queue: fence.handle % MAX_QUEUES, value: fence.value }
-    }
-}
-
-fn timed_fence(stream: &mut Stream) -> Result<RawFence> {
-    let Some(timestamp) = stream.context.take_timestamp()? else {
-        return Ok(fence_at(stream.end()?, None));
-    };
-    let point = stream.submit(Some(timestamp)).inspect_err(|_| {
-        stream.context.release_timestamp(timestamp.number, Point::default());
-    })?;
-    Ok(fence_at(point, Some(timestamp.number)))
 }
 
 // SAFETY: barriers and semaphores order each stream, and `Context::poll` shows the host what was
@@ -105,8 +67,7 @@ unsafe impl Driver for Vulkan {
     }
 
     fn allocate(&self, kind: Kind, len: usize) -> Result<Memory> {
-        let allocate = if kind == Kind::VulkanPinned { Buffer::pinned } else { Buffer::on_device };
-        allocate(self.context()?, len).map(Buffer::into_memory)
+        Buffer::new(self.context()?, kind, len).map(Buffer::into_memory)
     }
 
     unsafe fn import(&self, address: usize, len: usize) -> Result<Memory> {
@@ -116,13 +77,13 @@ unsafe impl Driver for Vulkan {
 
     #[cfg(unix)]
     fn allocate_shared(&self, kind: Kind, len: usize) -> Result<(Memory, crate::driver::Export)> {
-        self.allocate_exported(kind, len)
+        shared::allocate(self.context()?, crate::driver::Description::new(&self.info, kind, len))
     }
 
     #[cfg(unix)]
     unsafe fn attach(&self, kind: Kind, export: &crate::driver::Export) -> Result<Memory> {
         // SAFETY: the caller's conditions are the same.
-        unsafe { self.attach_exported(kind, export) }
+        unsafe { shared::attach(self.context()?, kind, export) }.map(Buffer::into_memory)
     }
 
     fn create_stream(&self, _timed: bool) -> Result<RawStream> {
@@ -141,18 +102,8 @@ unsafe impl Driver for Vulkan {
         command: Command<'_>,
         then: Then,
     ) -> Result<Option<RawFence>> {
-        // SAFETY: the caller's stream is live.
-        let stream = unsafe { &*(stream.0 as *const Mutex<Stream>) };
-        let fence = stream.lock().call(|stream| {
-            // SAFETY: the caller's conditions.
-            unsafe { stream.add(command) }?;
-            match then {
-                Then::More => Ok(None),
-                Then::Return => stream.flush().map(|()| None),
-                Then::Fence { timed: true } => timed_fence(stream).map(Some),
-                Then::Fence { .. } | Then::Wait => Ok(Some(fence_at(stream.end()?, None))),
-            }
-        })?;
+        // SAFETY: the caller's conditions, by which the stream is live too.
+        let fence = unsafe { (*(stream.0 as *const Mutex<Stream>)).lock().call(command, then) }?;
         match fence {
             Some(end) if then == Then::Wait => self.context()?.wait(end.into()).map(|()| None),
             fence => Ok(fence),
@@ -172,15 +123,12 @@ unsafe impl Driver for Vulkan {
     }
 
     unsafe fn elapsed(&self, from: RawFence, to: RawFence) -> Result<Duration> {
-        match [from, to].map(timestamp_of) {
-            [Some(from), Some(to)] => self.context()?.time_between([from, to]),
-            _ => Err(Error::unsupported("the device's queues have no clock")),
-        }
+        self.context()?.time_between([from.into(), to.into()])
     }
 
     unsafe fn release_fence(&self, fence: RawFence) {
-        if let (Some(number), Some(context)) = (timestamp_of(fence), self.context.get()) {
-            context.release_timestamp(number, fence.into());
+        if let Some(context) = self.context.get().filter(|_| fence.timed) {
+            context.release_timestamp(fence.into());
         }
     }
 
@@ -192,7 +140,7 @@ unsafe impl Driver for Vulkan {
 
     #[cfg(feature = "testing")]
     fn baseline(&self) -> Result<Option<Box<dyn crate::driver::PlainCopy + '_>>> {
-        Ok(Some(Box::new(plain::Plain::new(self.context()?)?)))
+        Ok(Some(Box::new(plain::Plain::new(self.context()?))))
     }
 
     fn copies(&self, dst: Kind, src: Kind) -> bool {

@@ -7,7 +7,7 @@ use std::{io::Cursor, ops::Range};
 use ash::vk;
 
 use super::{Buffer, Context, library::Named, queue::MAX_QUEUES};
-use crate::{Error, Result};
+use crate::{Error, Kind, Result, backends::signals};
 
 /// As in `copy.comp`.
 const GROUP_THREADS: u32 = 128;
@@ -65,21 +65,20 @@ impl Runs<'_> {
 /// One launch of the shader.
 pub(super) struct Dispatch {
     shader: &'static CopyShader,
-    /// The ranges of the destination's descriptor and the source's.
-    pub(super) ranges: [Range<u64>; 2],
     table: Vec<Run>,
     /// As `Values` in `copy.comp`.
     values: [u32; 7],
 }
 
 impl Context {
-    /// The runs as a dispatch, if that is quicker than a copy command.
+    /// The runs as a dispatch, if that is quicker than a copy command, and the ranges of the
+    /// destination's descriptor and the source's.
     #[expect(clippy::cast_possible_truncation, reason = "a descriptor's range has 32 bits")]
     pub(super) fn dispatch_for(
         &'static self,
         runs: Runs<'_>,
         is_on_card: bool,
-    ) -> Option<Dispatch> {
+    ) -> Option<(Dispatch, [Range<u64>; 2])> {
         let Runs { regions, rows, step } = runs;
         let count = regions.len() as u64 * rows;
         let bytes = regions.iter().map(|it| it.size).sum::<u64>() * rows;
@@ -95,7 +94,9 @@ impl Context {
         let ranges = runs.bounds().map(|range| range.start / alignment * alignment..range.end);
         let fits =
             ranges.iter().all(|it| it.end - it.start <= limits.max_storage_buffer_range.into());
-        let shader = fits.then(|| self.shader())??;
+        // After a failed build, the next copy tries again.
+        let build = || signals::preserved(|| CopyShader::new(self));
+        let shader = fits.then(|| self.shader.get_or_try_init(build).ok())??;
 
         let run = |it: &vk::BufferCopy| {
             [it.dst_offset - ranges[0].start, it.src_offset - ranges[1].start, it.size]
@@ -107,23 +108,13 @@ impl Context {
         };
         let threads = (bytes / count / THREAD_BYTES).clamp(MIN_THREADS, MAX_THREADS / count);
         let values = [dst, src, len, step[0] as u32, step[1] as u32, count as u32, threads.ilog2()];
-        Some(Dispatch { shader, ranges, table, values })
-    }
-
-    /// Builds it on first need. After a failure, the next copy tries again.
-    fn shader(&'static self) -> Option<&'static CopyShader> {
-        let mut shader = self.shader.lock();
-        if shader.is_none() {
-            let built = crate::backends::signals::preserved(|| CopyShader::new(self));
-            *shader = built.ok().map(|built| &*Box::leak(Box::new(built)));
-        }
-        *shader
+        Some((Dispatch { shader, table, values }, ranges))
     }
 }
 
 impl CopyShader {
     fn new(context @ Context { adapter, device, .. }: &'static Context) -> Result<Self> {
-        let tables = Buffer::on_device(context, MAX_QUEUES * TABLE_BYTES)?;
+        let tables = Buffer::new(context, Kind::Vulkan, MAX_QUEUES * TABLE_BYTES)?;
         let code = ash::util::read_spv(&mut Cursor::new(include_bytes!("../kernels/copy.spv")));
         let (code, compute) = (code.map_err(Error::io)?, vk::ShaderStageFlags::COMPUTE);
         let bindings = [0, 1, 2].map(|binding| {
@@ -171,23 +162,17 @@ impl CopyShader {
 impl Dispatch {
     /// # Safety
     /// `commands` is recording, on the shader's device, for the queue with the index `queue`. The
-    /// regions lie within the buffers. `barrier` orders transfers and shaders, both ways.
+    /// descriptors have the ranges that came with it. `barrier` orders transfers and shaders, both ways.
     pub(super) unsafe fn record(
         &self,
         (device, commands, queue): (&ash::Device, vk::CommandBuffer, usize),
-        [dst, src]: [vk::Buffer; 2],
+        [dst, src]: [vk::DescriptorBufferInfo; 2],
         barrier: impl Fn(),
     ) {
-        let Self {
-            shader,
-            ranges: [to, from],
-            table: runs,
-            values: values @ [.., count, thread_bits],
-        } = self;
-        let table = (queue * TABLE_BYTES) as u64..((queue + 1) * TABLE_BYTES) as u64;
-        let buffers = [(dst, to), (src, from), (shader.tables.raw, &table)].map(|(buffer, it)| {
-            [vk::DescriptorBufferInfo { buffer, offset: it.start, range: it.end - it.start }]
-        });
+        let Self { shader, table: runs, values: values @ [.., count, thread_bits] } = self;
+        let (offset, range) = ((queue * TABLE_BYTES) as u64, TABLE_BYTES as u64);
+        let table = vk::DescriptorBufferInfo { buffer: shader.tables.raw, offset, range };
+        let buffers = [[dst], [src], [table]];
         let writes = [0, 1, 2].map(|binding| {
             vk::WriteDescriptorSet::default()
                 .dst_binding(binding)
@@ -201,8 +186,8 @@ impl Dispatch {
             if !runs.is_empty() {
                 barrier();
                 let updates = bytemuck::cast_slice(runs.as_flattened()).chunks(MAX_UPDATE);
-                for (offset, bytes) in table.step_by(MAX_UPDATE).zip(updates) {
-                    device.cmd_update_buffer(commands, shader.tables.raw, offset, bytes);
+                for (offset, bytes) in (offset..).step_by(MAX_UPDATE).zip(updates) {
+                    device.cmd_update_buffer(commands, table.buffer, offset, bytes);
                 }
                 barrier();
             }

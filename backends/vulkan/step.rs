@@ -6,7 +6,8 @@ use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stage};
 use smallvec::SmallVec;
 
 use super::{
-    memory::{Atoms, Buffer},
+    Context,
+    memory::Buffer,
     shader::{Dispatch, Runs},
 };
 
@@ -16,102 +17,79 @@ const MAX_UNORDERED: usize = 32;
 pub(super) type Regions = SmallVec<[vk::BufferCopy; 1]>;
 
 /// The bounding range of what a step reads or writes.
-struct Span<'a> {
-    buffer: &'a Buffer,
+pub(super) struct Span {
+    pub(super) buffer: &'static Buffer,
     range: Range<u64>,
 }
 
-impl Span<'_> {
-    fn meets(&self, other: &Span<'_>) -> bool {
+impl Span {
+    fn meets(&self, other: &Span) -> bool {
         self.buffer.raw == other.buffer.raw
             && self.range.start < other.range.end
             && other.range.start < self.range.end
     }
 
-    fn atoms(&self) -> Option<Atoms> {
+    pub(super) fn atoms(&self) -> Option<vk::MappedMemoryRange<'static>> {
         self.buffer.atoms(&self.range)
     }
 }
 
-enum Source<'a> {
-    Buffer(Span<'a>, Regions),
-    Shader(Span<'a>, Dispatch),
-    Word(u32),
+enum Call {
+    Copy(Regions),
+    Dispatch(Dispatch),
+    Fill(u32),
 }
 
-/// One `vkCmdCopyBuffer`, `vkCmdFillBuffer` or dispatch.
-pub(super) struct Step<'a> {
-    dst: Span<'a>,
-    source: Source<'a>,
+/// One command. Its buffers live until it has ended, by the conditions of `Driver`.
+pub(super) struct Step {
+    /// The destination and the source. A fill has its destination as both.
+    pub(super) spans: [Span; 2],
+    call: Call,
 }
 
-impl<'a> Step<'a> {
+impl Step {
+    fn new([dst, src]: [&'static Buffer; 2], [to, from]: [Range<u64>; 2], call: Call) -> Self {
+        Self { spans: [Span { buffer: dst, range: to }, Span { buffer: src, range: from }], call }
+    }
+
     /// There is at least one region, and they are within the shader's limits.
-    pub(super) fn copy(dst: &'a Buffer, src: &'a Buffer, regions: Regions) -> Self {
+    pub(super) fn copy(buffers: [&'static Buffer; 2], regions: Regions) -> Self {
         let runs = Runs { regions: &regions, rows: 1, step: [0; 2] };
-        if let Some(step) = Self::by_shader(dst, src, runs) {
-            return step;
-        }
-        let [to, from] = runs.bounds();
-        let source = Source::Buffer(Span { buffer: src, range: from }, regions);
-        Self { dst: Span { buffer: dst, range: to }, source }
+        let (by_shader, bounds) = (Self::by_shader(buffers, runs), runs.bounds());
+        by_shader.unwrap_or_else(|| Self::new(buffers, bounds, Call::Copy(regions)))
     }
 
     /// `None` if the shader cannot do the copy, or would not gain.
-    pub(super) fn by_shader(dst: &'a Buffer, src: &'a Buffer, runs: Runs<'_>) -> Option<Self> {
-        let dispatch = dst.context.dispatch_for(runs, dst.base == 0 && src.base == 0)?;
-        let [to, from] = dispatch.ranges.clone();
-        let source = Source::Shader(Span { buffer: src, range: from }, dispatch);
-        Some(Self { dst: Span { buffer: dst, range: to }, source })
+    pub(super) fn by_shader(buffers: [&'static Buffer; 2], runs: Runs<'_>) -> Option<Self> {
+        let is_on_card = buffers.iter().all(|it| it.base == 0);
+        let (dispatch, ranges) = buffers[0].context.dispatch_for(runs, is_on_card)?;
+        Some(Self::new(buffers, ranges, Call::Dispatch(dispatch)))
     }
 
     /// The range starts and ends on a word.
-    pub(super) fn fill(buffer: &'a Buffer, range: Range<u64>, word: u32) -> Self {
-        Self { dst: Span { buffer, range }, source: Source::Word(word) }
+    pub(super) fn fill(buffer: &'static Buffer, range: Range<u64>, word: u32) -> Self {
+        Self::new([buffer; 2], [range.clone(), range], Call::Fill(word))
     }
 
-    fn src(&self) -> Option<&Span<'a>> {
-        match &self.source {
-            Source::Buffer(src, _) | Source::Shader(src, ..) => Some(src),
-            Source::Word(_) => None,
-        }
-    }
-
-    /// The non-coherent memory that it writes.
-    pub(super) fn written(&self) -> Option<Atoms> {
-        self.dst.atoms()
-    }
-
-    /// The non-coherent memory that it uses. A destination needs a flush too, or else the host's
-    /// cache could later write old bytes over the device's.
-    pub(super) fn used(&self) -> impl Iterator<Item = Atoms> {
-        self.written().into_iter().chain(self.src().and_then(Span::atoms))
-    }
-
-    /// Its buffers that others hold too.
-    pub(super) fn shared(&self) -> impl Iterator<Item = vk::Buffer> {
-        let buffers = std::iter::once(&self.dst).chain(self.src()).map(|span| span.buffer);
-        buffers.filter(|buffer| buffer.is_shared()).map(|buffer| buffer.raw)
-    }
-
-    fn conflicts_with(&self, other: &Self) -> bool {
-        let reads = |step: &Self, span| step.src().is_some_and(|src| src.meets(span));
-        self.dst.meets(&other.dst) || reads(self, &other.dst) || reads(other, &self.dst)
+    /// Whether it writes any bytes that `other` uses.
+    fn disturbs(&self, other: &Self) -> bool {
+        other.spans.iter().any(|span| span.meets(&self.spans[0]))
     }
 }
 
 /// Records the steps so that they act in order, after all earlier work on the queue, and so that
 /// the host can see what they wrote. `commands` must be recording, on the device of the steps,
-/// and be for the queue `queue` of the family `family`.
+/// and be for its queue with the index `queue`.
 ///
 /// Nothing tells us when another holder will use a shared buffer, so each is acquired from the
 /// external queue family at the start, and released to it at the end.
 pub(super) unsafe fn record(
-    device: &ash::Device,
-    (commands, family, queue): (vk::CommandBuffer, u32, usize),
-    steps: &[Step<'_>],
+    Context { device, adapter, .. }: &Context,
+    (commands, queue): (vk::CommandBuffer, usize),
+    steps: &[Step],
 ) {
-    let mut shared: Vec<_> = steps.iter().flat_map(Step::shared).collect();
+    let buffers = steps.iter().flat_map(|step| &step.spans).map(|span| span.buffer);
+    let mut shared: Vec<_> = buffers.filter(|it| it.is_shared).map(|it| it.raw).collect();
     shared.sort_unstable();
     shared.dedup();
     let hand_over = |[from, to]: [u32; 2], [made_available, made_visible]: [Access; 2]| {
@@ -129,14 +107,14 @@ pub(super) unsafe fn record(
         }
     };
     // A queue that only transfers must not be told of shaders.
-    let has_dispatch = steps.iter().any(|step| matches!(step.source, Source::Shader(..)));
+    let has_dispatch = steps.iter().any(|step| matches!(step.call, Call::Dispatch(_)));
     let (mut stages, mut writes, mut reads) =
         (Stage::TRANSFER, Access::TRANSFER_WRITE, Access::TRANSFER_READ);
     if has_dispatch {
         stages |= Stage::COMPUTE_SHADER;
         (writes, reads) = (writes | Access::SHADER_WRITE, reads | Access::SHADER_READ);
     }
-    hand_over([vk::QUEUE_FAMILY_EXTERNAL, family], [Access::NONE, reads | writes]);
+    hand_over([vk::QUEUE_FAMILY_EXTERNAL, adapter.family], [Access::NONE, reads | writes]);
     let barrier = |later, access| {
         let memory = [vk::MemoryBarrier::default().src_access_mask(writes).dst_access_mask(access)];
         let flags = vk::DependencyFlags::empty();
@@ -145,27 +123,28 @@ pub(super) unsafe fn record(
     };
     let order = || barrier(stages, reads | writes);
     let mut unordered = 0;
-    for (index, step @ Step { dst, source }) in steps.iter().enumerate() {
+    for (index, step) in steps.iter().enumerate() {
         let earlier = &steps[unordered..index];
         if index == 0
             || earlier.len() == MAX_UNORDERED
-            || earlier.iter().any(|it| it.conflicts_with(step))
+            || earlier.iter().any(|it| it.disturbs(step) || step.disturbs(it))
         {
             order();
             unordered = index;
         }
-        let (to, Range { start, end }) = (dst.buffer.raw, dst.range.clone());
+        let [dst, src] = step.spans.each_ref().map(|Span { buffer, range }| {
+            let (offset, range) = (range.start, range.end - range.start);
+            vk::DescriptorBufferInfo { buffer: buffer.raw, offset, range }
+        });
         // SAFETY: the caller's condition, and each step lies within its buffers.
         unsafe {
-            match source {
-                Source::Buffer(src, regions) => {
-                    device.cmd_copy_buffer(commands, src.buffer.raw, to, regions);
+            match &step.call {
+                Call::Copy(regions) => {
+                    device.cmd_copy_buffer(commands, src.buffer, dst.buffer, regions)
                 }
-                Source::Shader(src, dispatch) => {
-                    dispatch.record((device, commands, queue), [to, src.buffer.raw], order);
-                }
-                Source::Word(word) => {
-                    device.cmd_fill_buffer(commands, to, start, end - start, *word)
+                Call::Dispatch(it) => it.record((device, commands, queue), [dst, src], order),
+                Call::Fill(word) => {
+                    device.cmd_fill_buffer(commands, dst.buffer, dst.offset, dst.range, *word)
                 }
             }
         }
@@ -177,5 +156,5 @@ pub(super) unsafe fn record(
     if !steps.is_empty() {
         barrier(Stage::HOST, Access::HOST_READ | Access::HOST_WRITE);
     }
-    hand_over([family, vk::QUEUE_FAMILY_EXTERNAL], [writes, Access::NONE]);
+    hand_over([adapter.family, vk::QUEUE_FAMILY_EXTERNAL], [writes, Access::NONE]);
 }

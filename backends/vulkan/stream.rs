@@ -11,10 +11,15 @@ use super::{
     memory::Buffer,
     queue::MAX_QUEUES,
     shader::{MAX_REGION, MAX_REGIONS, MAX_ROWS, MIN_BYTES, MIN_REGIONS, Runs},
-    step::{self, Regions, Step},
-    timestamps::Timestamp,
+    step::{self, Regions, Span, Step},
+    timestamps::Query,
 };
-use crate::{Advice, Error, Result, base::Place, driver::Command, layout::Strip};
+use crate::{
+    Advice, Error, Result,
+    base::Place,
+    driver::{Command, RawFence, Then},
+    layout::Strip,
+};
 
 /// The most that a submission moves within a card's own memory. Systems reset a GPU that spends
 /// about two seconds on one.
@@ -30,16 +35,15 @@ const LINE: u64 = 256;
 
 /// Short regions that are to share a step.
 struct List {
-    dst: &'static Buffer,
-    src: &'static Buffer,
+    /// The destination and the source.
+    buffers: [&'static Buffer; 2],
     regions: Regions,
     cost: u64,
 }
 
 pub(super) struct Stream {
-    pub(super) context: &'static Context,
-    /// Their buffers live until they have ended, by the conditions of `Driver`.
-    steps: Vec<Step<'static>>,
+    context: &'static Context,
+    steps: Vec<Step>,
     cost: u64,
     /// How many of the steps belong to calls that have already succeeded.
     accepted: usize,
@@ -52,14 +56,30 @@ impl Stream {
         Self { context, steps: Vec::new(), cost: 0, accepted: 0, after: [0; MAX_QUEUES] }
     }
 
-    /// Runs one call. If it fails, those of its steps that were not submitted never will be.
-    pub(super) fn call<T>(&mut self, body: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    /// As `Driver::submit`, but for [`Then::Wait`] it gives the fence to wait for. If it fails,
+    /// those of its steps that were not submitted never will be.
+    pub(super) unsafe fn call(
+        &mut self,
+        command: Command<'_>,
+        then: Then,
+    ) -> Result<Option<RawFence>> {
         self.accepted = self.steps.len();
-        body(self).inspect_err(|_| self.steps.truncate(self.accepted))
+        let context = self.context;
+        // SAFETY: the caller's conditions.
+        let outcome = unsafe { self.add(command) }.and_then(|()| match then {
+            Then::More => Ok(None),
+            Then::Return if self.steps.is_empty() => Ok(None),
+            Then::Return => self.submit(None).map(|_| None),
+            Then::Fence { timed: true } if context.adapter.timestamp_bits > 0 => {
+                Ok(Some(context.timed(|query| self.submit(Some(query)))?.fence(true)))
+            }
+            Then::Fence { .. } | Then::Wait => Ok(Some(self.end()?.fence(false))),
+        });
+        outcome.inspect_err(|_| self.steps.truncate(self.accepted))
     }
 
     /// The conditions of `Driver::submit` apply.
-    pub(super) unsafe fn add(&mut self, command: Command<'_>) -> Result<()> {
+    unsafe fn add(&mut self, command: Command<'_>) -> Result<()> {
         // SAFETY: each arm passes on places and lengths that the caller vouches for.
         unsafe {
             match command {
@@ -95,7 +115,7 @@ impl Stream {
     }
 
     /// Adds a step, to the next submission if this one has no room.
-    fn push(&mut self, step: Step<'static>, cost: u64) -> Result<()> {
+    fn push(&mut self, step: Step, cost: u64) -> Result<()> {
         if self.cost + cost > MAX_COST && !self.steps.is_empty() {
             self.submit(None)?;
         }
@@ -107,7 +127,7 @@ impl Stream {
     unsafe fn copy(&mut self, dst: Place, src: Place, strips: &[Strip]) -> Result<()> {
         // SAFETY: the caller's places are live until the work ends.
         let ((dst, to), (src, from)) = unsafe { (Buffer::at(dst), Buffer::at(src)) };
-        let mut list = List { dst, src, regions: Regions::new(), cost: 0 };
+        let mut list = List { buffers: [dst, src], regions: Regions::new(), cost: 0 };
         for strip in strips {
             let (size, step) = (strip.width as u64, strip.step.map(|step| step as u64));
             let row = |index: u64| vk::BufferCopy {
@@ -119,14 +139,13 @@ impl Stream {
             for part in parts(0..strip.count as u64, at_once) {
                 let rows = part.end - part.start;
                 let runs = Runs { regions: &[row(part.start)], rows, step };
-                match (rows >= MIN_REGIONS).then(|| Step::by_shader(dst, src, runs)).flatten() {
-                    Some(dispatch) => self.push(
-                        dispatch,
-                        DISPATCH_COST.max(rows * size.max(LINE) * self.byte_cost([dst, src])),
-                    )?,
-                    None => {
-                        part.map(row).try_for_each(|region| self.add_region(&mut list, region))?
-                    }
+                if rows >= MIN_REGIONS
+                    && let Some(dispatch) = Step::by_shader(list.buffers, runs)
+                {
+                    let cost = rows * size.max(LINE) * self.byte_cost(list.buffers);
+                    self.push(dispatch, cost.max(DISPATCH_COST))?;
+                } else {
+                    part.map(row).try_for_each(|region| self.add_region(&mut list, region))?;
                 }
             }
         }
@@ -137,7 +156,7 @@ impl Stream {
     /// threads as it needs.
     fn add_region(&mut self, list: &mut List, region: vk::BufferCopy) -> Result<()> {
         let vk::BufferCopy { src_offset, dst_offset, size } = region;
-        let (dst, src, byte_cost) = (list.dst, list.src, self.byte_cost([list.dst, list.src]));
+        let byte_cost = self.byte_cost(list.buffers);
         if size >= MIN_BYTES {
             return parts(0..size, MAX_REGION).try_for_each(|Range { start, end }| {
                 let part = vk::BufferCopy {
@@ -145,7 +164,7 @@ impl Stream {
                     dst_offset: dst_offset + start,
                     size: end - start,
                 };
-                self.push(Step::copy(dst, src, [part].into()), part.size * byte_cost)
+                self.push(Step::copy(list.buffers, [part].into()), part.size * byte_cost)
             });
         }
         let cost = REGION_COST.max(size * byte_cost);
@@ -157,11 +176,11 @@ impl Stream {
         Ok(())
     }
 
-    fn push_list(&mut self, List { dst, src, regions, cost }: &mut List) -> Result<()> {
+    fn push_list(&mut self, List { buffers, regions, cost }: &mut List) -> Result<()> {
         if regions.is_empty() {
             return Ok(());
         }
-        self.push(Step::copy(dst, src, std::mem::take(regions)), std::mem::take(cost))
+        self.push(Step::copy(*buffers, std::mem::take(regions)), std::mem::take(cost))
     }
 
     /// The pattern has 1, 2 or 4 bytes.
@@ -179,7 +198,7 @@ impl Stream {
             .collect();
         // Two steps, since the bounding range of one would span the words and need a barrier.
         for side in ends.chunk_by(|a, b| a.dst_offset + 1 == b.dst_offset) {
-            self.push(Step::copy(buffer, self.context.byte_table()?, side.into()), 0)?;
+            self.push(Step::copy([buffer, self.context.byte_table()?], side.into()), 0)?;
         }
         let (word, byte_cost) =
             (u32::from_ne_bytes([0, 1, 2, 3].map(byte_at)), self.byte_cost([buffer; 2]));
@@ -192,18 +211,17 @@ impl Stream {
         })
     }
 
-    /// Submits the steps, if there are any.
-    pub(super) fn flush(&mut self) -> Result<()> {
-        if self.steps.is_empty() { Ok(()) } else { self.submit(None).map(drop) }
-    }
-
     /// A point behind all that the stream was given. It is submitted only if it has to be.
-    pub(super) fn end(&mut self) -> Result<Point> {
+    fn end(&mut self) -> Result<Point> {
         let first_two = [0, 1].map(|n| self.awaited().nth(n));
         match first_two {
             [last, None] if self.steps.is_empty() => Ok(last.unwrap_or_default()),
             _ => self.submit(None),
         }
+    }
+
+    fn spans(&self) -> impl Iterator<Item = &Span> {
+        self.steps.iter().flat_map(|step| &step.spans)
     }
 
     fn awaited(&self) -> impl Iterator<Item = Point> {
@@ -215,38 +233,44 @@ impl Stream {
     /// Otherwise the least busy one, so that other streams' long work does not hold it up.
     fn choose_queue(&self) -> Result<usize> {
         // On one queue, each acquire of a shared buffer follows the release before it.
-        if self.steps.iter().any(|step| step.shared().next().is_some()) {
+        if self.spans().any(|span| span.buffer.is_shared) {
             return Ok(0);
         }
-        let Context { device, queues, .. } = self.context;
+        let queues = &self.context.queues;
         for Point { queue, value } in self.awaited() {
-            if !queues[queue].has_reached(device, value)? {
+            if !queues[queue].has_reached(value)? {
                 return Ok(queue);
             }
         }
         let mut best = (u64::MAX, 0);
         for (index, queue) in queues.iter().enumerate() {
-            best = best.min((queue.backlog(device)?, index));
+            best = best.min((queue.backlog()?, index));
         }
         Ok(best.1)
     }
 
     /// Submits the steps, with `timestamp` behind them.
-    pub(super) fn submit(&mut self, timestamp: Option<Timestamp>) -> Result<Point> {
+    fn submit(&mut self, timestamp: Option<Query>) -> Result<Point> {
         let (Context { device, queues, .. }, queue) = (self.context, self.choose_queue()?);
-        let used: Vec<_> = self.steps.iter().flat_map(Step::used).map(|it| it.range()).collect();
+        // A destination needs a flush too, or else the host's cache could later write old bytes over
+        // the device's.
+        let used: Vec<_> = self.spans().filter_map(Span::atoms).collect();
         // On its own queue, the first barrier orders it.
         let others = self.awaited().filter(|point| point.queue != queue);
         let waits = others.map(|point| (queues[point.queue].semaphore, point.value));
-        // SAFETY: the steps are valid, and their buffers live, by the conditions of `add`.
+        // SAFETY: the steps are valid, and their buffers live, by the conditions of `add`. A query
+        // is reset when it is taken.
         let value = unsafe {
             if !used.is_empty() {
                 device.flush_mapped_memory_ranges(&used).named("vkFlushMappedMemoryRanges")?;
             }
-            let written = self.steps.iter().filter_map(Step::written);
-            queues[queue].submit(device, waits, written, |commands| {
-                step::record(device, (commands, self.context.adapter.family, queue), &self.steps);
-                timestamp.inspect(|timestamp| timestamp.record(device, commands));
+            let written = self.steps.iter().filter_map(|step| step.spans[0].atoms());
+            queues[queue].submit(waits, written, |commands| {
+                step::record(self.context, (commands, queue), &self.steps);
+                if let Some((pool, index)) = timestamp {
+                    let stage = vk::PipelineStageFlags::BOTTOM_OF_PIPE;
+                    device.cmd_write_timestamp(commands, stage, pool, index);
+                }
             })
         }?;
         self.steps.clear();

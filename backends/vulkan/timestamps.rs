@@ -1,6 +1,9 @@
 //! The device's clock, for timed fences.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{
+    collections::{HashMap, VecDeque},
+    time::Duration,
+};
 
 use ash::vk;
 
@@ -9,45 +12,38 @@ use crate::{Error, Result};
 
 const POOL_SIZE: u32 = 256;
 
-/// One query. Its number counts through all pools.
-#[derive(Clone, Copy)]
-pub(super) struct Timestamp {
-    pub(super) number: usize,
-    pool: vk::QueryPool,
-    index: u32,
-}
-
-impl Timestamp {
-    /// `commands` must be recording.
-    pub(super) unsafe fn record(self, device: &ash::Device, commands: vk::CommandBuffer) {
-        let stage = vk::PipelineStageFlags::BOTTOM_OF_PIPE;
-        // SAFETY: the caller's condition, and the query was reset when it was taken.
-        unsafe { device.cmd_write_timestamp(commands, stage, self.pool, self.index) };
-    }
-}
+/// A pool, and an index in it.
+pub(super) type Query = (vk::QueryPool, u32);
 
 #[derive(Default)]
 pub(super) struct Timestamps {
-    all: Vec<Timestamp>,
-    /// Those with no owner, each with the point after which the device no longer writes it.
-    free: VecDeque<(usize, Point)>,
+    of_fences: HashMap<Point, Query>,
+    /// Those with no fence, each with the point after which the device no longer writes it.
+    free: VecDeque<(Query, Point)>,
 }
 
 impl Context {
-    /// A query that is ready to be written, if the queues have a clock.
-    pub(super) fn take_timestamp(&self) -> Result<Option<Timestamp>> {
-        if self.adapter.timestamp_bits == 0 {
-            return Ok(None);
+    /// Has `submit` write a query, which is then its point's until that is released.
+    pub(super) fn timed(&self, submit: impl FnOnce(Query) -> Result<Point>) -> Result<Point> {
+        let query = self.take_query()?;
+        let (submitted, mut timestamps) = (submit(query), self.timestamps.lock());
+        match submitted {
+            Ok(point) => _ = timestamps.of_fences.insert(point, query),
+            Err(_) => timestamps.free.push_back((query, Point::default())),
         }
-        let Timestamps { all, free } = &mut *self.timestamps.lock();
+        submitted
+    }
+
+    fn take_query(&self) -> Result<Query> {
+        let free = &mut self.timestamps.lock().free;
         loop {
-            if let Some(&(number, Point { queue, value })) = free.front()
-                && self.queues[queue].has_reached(&self.device, value)?
+            if let Some(&((pool, index), Point { queue, value })) = free.front()
+                && self.queues[queue].has_reached(value)?
             {
                 free.pop_front();
                 // SAFETY: nothing else has the query, and no command that uses it is pending.
-                unsafe { self.device.reset_query_pool(all[number].pool, all[number].index, 1) };
-                return Ok(Some(all[number]));
+                unsafe { self.device.reset_query_pool(pool, index, 1) };
+                return Ok((pool, index));
             }
             let info = vk::QueryPoolCreateInfo::default()
                 .query_type(vk::QueryType::TIMESTAMP)
@@ -55,23 +51,22 @@ impl Context {
             // SAFETY: the description is complete. The pool lives as long as the device.
             let pool =
                 unsafe { self.device.create_query_pool(&info, None) }.named("vkCreateQueryPool")?;
-            for index in 0..POOL_SIZE {
-                free.push_front((all.len(), Point::default()));
-                all.push(Timestamp { number: all.len(), pool, index });
-            }
+            (0..POOL_SIZE).for_each(|index| free.push_front(((pool, index), Point::default())));
         }
     }
 
-    pub(super) fn release_timestamp(&self, number: usize, written_at: Point) {
-        self.timestamps.lock().free.push_back((number, written_at));
+    pub(super) fn release_timestamp(&self, point: Point) {
+        let Timestamps { of_fences, free } = &mut *self.timestamps.lock();
+        free.extend(of_fences.remove(&point).map(|query| (query, point)));
     }
 
-    /// The time between two timestamps, by their numbers. It fails unless both are written.
-    pub(super) fn time_between(&self, numbers: [usize; 2]) -> Result<Duration> {
-        let [from, to] = numbers.map(|number| {
-            let (Timestamp { pool, index, .. }, mut ticks) =
-                (self.timestamps.lock().all[number], [0u64]);
-            let flags = vk::QueryResultFlags::TYPE_64;
+    /// The time between two timed points. It fails unless both are reached.
+    pub(super) fn time_between(&self, points: [Point; 2]) -> Result<Duration> {
+        let [from, to] = points.map(|point| {
+            let query = self.timestamps.lock().of_fences.get(&point).copied();
+            let (pool, index) =
+                query.ok_or_else(|| Error::unsupported("the device's queues have no clock"))?;
+            let (mut ticks, flags) = ([0u64], vk::QueryResultFlags::TYPE_64);
             // SAFETY: the pool is live, and the result has room for one query.
             unsafe { self.device.get_query_pool_results(pool, index, &mut ticks, flags) }
                 .named("vkGetQueryPoolResults")
