@@ -112,9 +112,12 @@ impl Buffer {
             Origin::Attached(it) => (HandleType::OPAQUE_FD, it.description.is_dedicated, false),
         };
         let (mut buffer, allowed) = Self::unbound(context, len, handle_type)?;
-        buffer.size = buffer.size.max(len as u64);
-        if !handle_type.is_empty() && buffer.size > len as u64 {
-            let reason = format!("a buffer of {len} bytes needs an allocation of {}", buffer.size);
+        let needed = buffer.size;
+        if !handle_type.is_empty() {
+            buffer.size = len as u64;
+        }
+        if needed > buffer.size {
+            let reason = format!("a buffer of {len} bytes needs an allocation of {needed}");
             return Err(Error::unsupported(reason));
         }
         let chosen = types.iter().find(|it| it.is_among(allowed));
