@@ -14,5 +14,5 @@ pub(crate) mod sync;
 pub(crate) use backoff::Backoff;
 pub(crate) use fork::NoFork;
 pub(crate) use memory::{ALIGNMENT, Memory, Place};
-pub(crate) use process::{Generation, PerProcess};
-pub(crate) use sync::{Condvar, ForkSafeMutex, Mutex};
+pub(crate) use process::{Generation, PerProcess, Unforked};
+pub(crate) use sync::{Condvar, Counted, ForkSafeMutex, Mutex, Tally};

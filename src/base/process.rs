@@ -1,11 +1,16 @@
 //! What happens to the whole process: forks, exit, and the flags that close the fast paths.
 
 use std::{
-    ptr,
-    sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize, Ordering},
+    mem,
+    ops::Deref,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicU32, Ordering},
+    },
     time::{Duration, Instant},
 };
 
+use super::{Counted, NoFork, Tally};
 use crate::{Error, Result};
 
 /// A reason for every call to take its checked path.
@@ -21,8 +26,8 @@ pub(crate) enum SlowPath {
 static SLOW_PATHS: AtomicU32 = AtomicU32::new(0);
 static FORKS: AtomicU32 = AtomicU32::new(0);
 static EXITING: AtomicBool = AtomicBool::new(false);
-static IN_BACKGROUND: AtomicUsize = AtomicUsize::new(0);
-static EXIT_DELAYS: AtomicUsize = AtomicUsize::new(0);
+static IN_BACKGROUND: PerProcess<Tally> = PerProcess::new();
+static EXIT_DELAYS: PerProcess<Tally> = PerProcess::new();
 
 #[inline]
 pub(crate) fn is_fast_path_open() -> bool {
@@ -75,27 +80,57 @@ impl Generation {
 #[cfg(unix)]
 pub(crate) fn begin_generation() {
     FORKS.fetch_add(1, Ordering::Relaxed);
-    IN_BACKGROUND.store(0, Ordering::Relaxed);
-    EXIT_DELAYS.store(0, Ordering::Relaxed);
     SlowPath::Forked.raise();
 }
 
+/// Something that a forked child must not release, such as a driver's object. The child leaks it.
+pub(crate) struct Unforked<T: ?Sized>(Arc<T>, Generation);
+
+impl<T: ?Sized> Unforked<T> {
+    pub(crate) fn new(object: Arc<T>) -> Self {
+        Self(object, Generation::current())
+    }
+}
+
+impl<T: ?Sized> Deref for Unforked<T> {
+    type Target = Arc<T>;
+
+    #[inline]
+    fn deref(&self) -> &Arc<T> {
+        &self.0
+    }
+}
+
+impl<T: ?Sized> Drop for Unforked<T> {
+    fn drop(&mut self) {
+        if !self.1.is_current() {
+            mem::forget(self.0.clone());
+        }
+    }
+}
+
 /// A value that a forked child makes afresh, since the parent's threads may have held its locks.
-pub(crate) struct PerProcess<T> {
-    value: AtomicPtr<(Generation, T)>,
-    owns: std::marker::PhantomData<std::sync::Arc<T>>,
+pub(crate) struct PerProcess<T>(OnceLock<Box<Version<T>>>);
+
+struct Version<T> {
+    generation: Generation,
+    value: T,
+    /// Where a child keeps its own.
+    next: PerProcess<T>,
 }
 
 impl<T> PerProcess<T> {
     pub(crate) const fn new() -> Self {
-        Self { value: AtomicPtr::new(ptr::null_mut()), owns: std::marker::PhantomData }
+        Self(OnceLock::new())
     }
 
     #[inline]
     pub(crate) fn get(&self) -> Option<&T> {
-        // SAFETY: a stored pointer comes from a box that is freed only when `self` is dropped.
-        let (generation, value) = unsafe { self.value.load(Ordering::Acquire).as_ref() }?;
-        generation.is_current().then_some(value)
+        let mut version = self.0.get()?;
+        while !version.generation.is_current() {
+            version = version.next.0.get()?;
+        }
+        Some(&version.value)
     }
 
     #[inline]
@@ -105,28 +140,29 @@ impl<T> PerProcess<T> {
 
     #[cold]
     fn init(&self, make: impl Fn() -> T) -> &T {
-        loop {
-            let seen = self.value.load(Ordering::Acquire);
-            if let Some(value) = self.get() {
-                return value;
-            }
-            let fresh = Box::into_raw(Box::new((Generation::current(), make())));
-            // The parent's value leaks: dropping it could wait for threads that are gone.
-            let swap =
-                self.value.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire);
-            if swap.is_err() {
-                // SAFETY: the box was made above and never published.
-                drop(unsafe { Box::from_raw(fresh) });
-            }
-        }
+        let _no_fork = NoFork::new();
+        let version = self.0.get_or_init(|| {
+            Box::new(Version {
+                generation: Generation::current(),
+                value: make(),
+                next: Self::new(),
+            })
+        });
+        if version.generation.is_current() { &version.value } else { version.next.init(make) }
+    }
+}
+
+impl<T> Default for PerProcess<T> {
+    fn default() -> Self {
+        Self::new()
     }
 }
 
 impl<T> Drop for PerProcess<T> {
+    /// Leaks the parent's value, since dropping it could wait for threads that are gone.
     fn drop(&mut self) {
-        if self.get().is_some() {
-            // SAFETY: the pointer is a live box, and `&mut self` ends every borrow of it.
-            drop(unsafe { Box::from_raw(*self.value.get_mut()) });
+        if let Some(inherited) = self.0.take().filter(|version| !version.generation.is_current()) {
+            mem::forget(inherited.value);
         }
     }
 }
@@ -134,20 +170,9 @@ impl<T> Drop for PerProcess<T> {
 /// Runs a background thread's driver calls, which `exit` lets finish before drivers unload.
 /// Once the process is exiting, the thread sleeps instead.
 pub(crate) fn in_background<T>(work: impl FnOnce() -> T) -> T {
-    struct Leave(Generation);
-    impl Drop for Leave {
-        fn drop(&mut self) {
-            // A child that was forked inside `work` has started its count afresh.
-            if self.0.is_current() {
-                IN_BACKGROUND.fetch_sub(1, Ordering::SeqCst);
-            }
-        }
-    }
-
-    IN_BACKGROUND.fetch_add(1, Ordering::SeqCst);
-    let leave = Leave(Generation::current());
+    let at_work = IN_BACKGROUND.get_or_init(Tally::default).add(1);
     if EXITING.load(Ordering::SeqCst) {
-        drop(leave);
+        drop(at_work);
         loop {
             std::thread::park();
         }
@@ -155,20 +180,9 @@ pub(crate) fn in_background<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// While one lives, `exit` keeps the background threads going.
-pub(crate) struct ExitDelay(());
-
-impl ExitDelay {
-    pub(crate) fn new() -> Self {
-        EXIT_DELAYS.fetch_add(1, Ordering::Relaxed);
-        Self(())
-    }
-}
-
-impl Drop for ExitDelay {
-    fn drop(&mut self) {
-        EXIT_DELAYS.fetch_sub(1, Ordering::Release);
-    }
+/// While the result lives, `exit` keeps the background threads going.
+pub(crate) fn delay_exit() -> Counted {
+    EXIT_DELAYS.get_or_init(Tally::default).add(1)
 }
 
 pub(crate) fn is_exiting() -> bool {
@@ -177,7 +191,7 @@ pub(crate) fn is_exiting() -> bool {
 
 /// Whether no background thread is at work.
 pub(crate) fn is_quiet() -> bool {
-    IN_BACKGROUND.load(Ordering::SeqCst) == 0
+    IN_BACKGROUND.get_or_init(Tally::default).total() == 0
 }
 
 /// An exit handler: lets the background threads end their driver calls, and keeps them from more.
@@ -190,7 +204,7 @@ pub(crate) extern "C" fn stop_background_threads() {
         }
     }
     if !is_exiting() {
-        wait_until(|| EXIT_DELAYS.load(Ordering::Acquire) == 0);
+        wait_until(|| EXIT_DELAYS.get_or_init(Tally::default).total() == 0);
         EXITING.store(true, Ordering::SeqCst);
         wait_until(is_quiet);
     }

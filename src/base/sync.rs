@@ -9,7 +9,10 @@ use std as base;
 use std::{
     cell::Cell,
     ops::{Deref, DerefMut},
-    sync::PoisonError,
+    sync::{
+        Arc, PoisonError,
+        atomic::{AtomicUsize, Ordering},
+    },
     time::Duration,
 };
 
@@ -89,17 +92,40 @@ impl<T> Stripes<T> {
     }
 }
 
+/// A sum of amounts, each of which counts until it is dropped.
+#[derive(Default)]
+pub(crate) struct Tally(Arc<AtomicUsize>);
+
+pub(crate) struct Counted(Arc<AtomicUsize>, usize);
+
+impl Tally {
+    pub(crate) fn add(&self, amount: usize) -> Counted {
+        self.0.fetch_add(amount, Ordering::SeqCst);
+        Counted(self.0.clone(), amount)
+    }
+
+    pub(crate) fn total(&self) -> usize {
+        self.0.load(Ordering::SeqCst)
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, Ordering::SeqCst);
+    }
+}
+
 pub(crate) const SHARDS: usize = 16;
 
 /// A number below [`SHARDS`] that stays with this thread. Threads get them in turn.
 #[inline]
 pub(crate) fn own_shard() -> usize {
-    static THREADS: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(0);
+    static THREADS: AtomicUsize = AtomicUsize::new(0);
     // No destructor, so this works while a thread's other locals are being dropped.
     base::thread_local!(static OWN: Cell<usize> = const { Cell::new(SHARDS) });
     OWN.with(|own| {
         if own.get() == SHARDS {
-            own.set(THREADS.fetch_add(1, atomic::Ordering::Relaxed) % SHARDS);
+            own.set(THREADS.fetch_add(1, Ordering::Relaxed) % SHARDS);
         }
         own.get()
     })

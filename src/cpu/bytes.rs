@@ -1,6 +1,6 @@
 //! One thread's copies and fills.
 //!
-//! Each `unsafe` function requires that its pointers are valid for the lengths given, and do not overlap.
+//! Each `unsafe` function requires that its pointers are valid for the lengths given.
 
 use std::ptr;
 
@@ -13,30 +13,25 @@ pub(crate) enum Stores {
 }
 
 impl Stores {
+    /// As `memmove`: the ranges may overlap.
     #[inline]
     pub(crate) unsafe fn copy(self, dst: *mut u8, src: *const u8, len: usize) {
+        #[cfg(target_arch = "x86_64")]
+        let is_apart = || dst.addr().abs_diff(src.addr()) >= len;
         // SAFETY: the caller's condition. Each guard gives the length and features that its copy needs.
         unsafe {
             match self {
                 #[cfg(target_arch = "x86_64")]
-                _ if len >= 2048 && x86::aliases(dst, src, self) => x86::backwards(dst, src, len),
+                _ if len >= 2048 && is_apart() && x86::aliases(dst, src, self) => {
+                    x86::backwards(dst, src, len);
+                }
                 #[cfg(target_arch = "x86_64")]
-                Stores::Streaming if len >= 4 * x86::LINE && is_x86_feature_detected!("avx") => {
+                Stores::Streaming
+                    if len >= 4 * x86::LINE && is_apart() && is_x86_feature_detected!("avx") =>
+                {
                     x86::stream(dst, src, len);
                 }
-                _ => ptr::copy_nonoverlapping(src, dst, len),
-            }
-        }
-    }
-
-    /// As `memmove`: here alone, the ranges may overlap.
-    #[inline]
-    pub(crate) unsafe fn copy_or_shift(self, dst: *mut u8, src: *const u8, len: usize) {
-        // SAFETY: the caller's condition.
-        unsafe {
-            match dst.addr().abs_diff(src.addr()) < len {
-                true => ptr::copy(src, dst, len),
-                false => self.copy(dst, src, len),
+                _ => ptr::copy(src, dst, len),
             }
         }
     }
@@ -159,7 +154,7 @@ mod x86 {
         (over_stores() || string_copy()) && is_x86_feature_detected!("avx")
     }
 
-    /// `len` must be at least a line.
+    /// `len` must be at least a line, and the ranges must not overlap.
     #[target_feature(enable = "avx")]
     pub(super) unsafe fn backwards(dst: *mut u8, src: *const u8, len: usize) {
         let mut left = len - (dst.addr() + len) % LINE;
@@ -177,7 +172,7 @@ mod x86 {
         }
     }
 
-    /// `len` must be at least a line.
+    /// `len` must be at least a line, and the ranges must not overlap.
     #[target_feature(enable = "avx")]
     pub(super) unsafe fn stream(dst: *mut u8, src: *const u8, len: usize) {
         let head = dst.addr().wrapping_neg() % LINE;
@@ -211,10 +206,10 @@ mod tests {
         let mebibyte = [(0, 1, 4096), (5, 63, 4099), (64, 64, 70_001), (3, 511, 8191)];
         for (from, past, len) in mebibyte.into_iter().chain([(0, 4097, 2048), (7, 4127, 2111)]) {
             let (mut bytes, mut expected) = (original.clone(), original.clone());
-            let (to, start) = (from + (1 << 20) + past, bytes.as_mut_ptr());
+            let to = from + (1 << 20) + past;
             expected.copy_within(from..from + len, to);
-            // SAFETY: both ranges are within the `Vec`.
-            unsafe { Stores::Cached.copy_or_shift(start.add(to), start.add(from), len) };
+            let (src, dst) = bytes.split_at_mut(to);
+            copy_slice(&mut dst[..len], &src[from..][..len]);
             assert!(bytes == expected, "{len} bytes from {from} to {to}");
         }
     }

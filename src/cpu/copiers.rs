@@ -121,14 +121,23 @@ pub(crate) fn for_each_piece(
     piece: usize,
     each: impl Fn(Range<usize>) + Sync,
 ) {
-    let (count, each) = (total.div_ceil(piece), &each);
-    let mut starts = (0..total).step_by(piece);
-    let mut next = || starts.next().map(|start| move || each(start..total.min(start + piece)));
+    let pieces = (0..total).step_by(piece).map(|start| start..total.min(start + piece));
+    for_each(threads, pieces, each);
+}
+
+/// Calls `each` for the `items`, on `threads` at most. The iterator must know its length.
+pub(crate) fn for_each<T: Send>(
+    threads: usize,
+    items: impl Iterator<Item = T>,
+    each: impl Fn(T) + Sync,
+) {
+    let (mut left, each) = (items.size_hint().0, &each);
+    let mut pieces = items.map(|item| move || each(item));
     // SAFETY: the team is a local, which is dropped.
-    let mut team = unsafe { Team::new(count.clamp(1, 1024), Duration::ZERO) };
-    let (mut backoff, mut left) = (Backoff::alert(), count);
+    let mut team = unsafe { Team::new(left.clamp(1, 1024), Duration::ZERO) };
+    let mut backoff = Backoff::alert();
     while left > 0 {
-        while let Some(piece) = team.has_room().then(&mut next).flatten() {
+        while let Some(piece) = team.has_room().then(|| pieces.next()).flatten() {
             team.push(piece);
         }
         team.recruit(if team.has_pieces() { left.min(threads) } else { 0 });

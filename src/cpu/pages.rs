@@ -1,14 +1,17 @@
 //! Getting memory from the system. Fresh memory is bound by page faults, so large pieces ask for
 //! huge pages.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering},
+};
 
 use memmap2::MmapMut;
 
 use super::{copiers, headroom::Charge};
 use crate::{
     Error, Kind, Result,
-    base::{ALIGNMENT, Memory, Place},
+    base::{ALIGNMENT, Memory, Place, Unforked},
 };
 
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
@@ -27,22 +30,37 @@ fn stagger() -> usize {
     (ALLOCATIONS.fetch_add(1, Ordering::Relaxed) % 13 + 1) * (12 << 10)
 }
 
-/// A mapping of its own, in huge pages. `advise` sees all of it before anything is touched.
-pub(crate) fn map(len: usize, advise: impl FnOnce(&MmapMut)) -> Result<Memory> {
+/// A mapping of its own, and the offset in it of `len` bytes in huge pages.
+fn map(len: usize) -> Result<(MmapMut, usize)> {
     // The slack is address space only: it is never touched.
     let skip = stagger();
-    let mut map =
+    let map =
         MmapMut::map_anon(len.saturating_add(HUGE_PAGE + skip)).map_err(Error::out_of_memory)?;
-    let start = (map.as_mut_ptr() as usize).next_multiple_of(HUGE_PAGE);
-    advise(&map);
+    let start = (map.as_ptr() as usize).next_multiple_of(HUGE_PAGE);
     prefer_huge_pages(start, skip + len);
-    into_memory(map, start + skip, len, true)
+    let offset = start + skip - map.as_ptr() as usize;
+    Ok((map, offset))
+}
+
+/// Pages that are faulted in, and that a forked child does not inherit. Before Linux 5.12,
+/// copy-on-write after a fork can move the parent to other pages than those that a device has pinned.
+pub(crate) fn allocate_for_pinning(len: usize) -> Result<Memory> {
+    let (mut map, offset) = map(len)?;
+    // The advice covers the whole mapping, so that no huge page is split. It may be refused.
+    #[cfg(target_os = "linux")]
+    let _ = map.advise(memmap2::Advice::DontFork);
+    prefault(&mut map[offset..][..len]);
+    let address = map[offset..].as_mut_ptr() as usize;
+    // A child never had the mapping, and may have something else at its address.
+    into_memory(Unforked::new(Arc::new(map)), address, len, true)
 }
 
 /// Refuses memory that would leave too little for the program's next small allocations.
 pub(crate) fn allocate(len: usize) -> Result<Memory> {
     if len >= HUGE_PAGE {
-        return map(len, |_| {});
+        let (mut map, offset) = map(len)?;
+        let address = map[offset..].as_mut_ptr() as usize;
+        return into_memory(map, address, len, true);
     }
     let mut lines = Vec::<Line>::new();
     let reserved = lines.try_reserve_exact(len.div_ceil(ALIGNMENT).max(1));
@@ -93,14 +111,13 @@ pub(crate) fn prefer_huge_pages(address: usize, len: usize) {
 }
 
 /// Faults in fresh memory, whose contents do not matter or are zero, on all cores.
-pub(crate) unsafe fn prefault(address: usize, len: usize) {
-    let lead_in = address % HUGE_PAGE;
+pub(crate) fn prefault(bytes: &mut [u8]) {
     // A page or two take less time than starting the threads would.
-    let threads = copiers::threads().min(len / (2 * HUGE_PAGE));
-    copiers::for_each_piece(threads, lead_in + len, HUGE_PAGE, |piece| {
-        for at in (piece.start.max(lead_in)..piece.end).step_by(4096) {
-            // SAFETY: the byte is within the caller's range.
-            unsafe { ((address + at - lead_in) as *mut u8).write_volatile(0) };
-        }
+    let threads = copiers::threads().min(bytes.len() / (2 * HUGE_PAGE));
+    let lead_in = bytes.as_ptr().align_offset(HUGE_PAGE).min(bytes.len());
+    let (first, rest) = bytes.split_at_mut(lead_in);
+    let huge_pages = rest.chunks_mut(HUGE_PAGE).chain([first]);
+    copiers::for_each(threads, huge_pages, |page| {
+        page.iter_mut().step_by(4096).for_each(|byte| *byte = 0)
     });
 }

@@ -17,7 +17,7 @@ use std::{ops::Deref, sync::Arc};
 
 use builds::BuildCache;
 pub use domain::Domain;
-use pool::{Block, Pool, Scratch, Stats};
+use pool::{Block, Pool, Scratch};
 use releases::Releases;
 use rings::Rings;
 pub(crate) use rings::{Reservation, Ring};
@@ -91,10 +91,12 @@ impl Device {
         let plain = name(driver.info().kinds[0].kind);
         let connection = Arc::new(Connection::new(driver, plain));
         let free_queue = (!is_host).then(|| Timeline::new(&connection, false));
-        let pool = |info, page| Arc::new(Pool::new(&connection, info, free_queue.clone(), page));
         let kinds = &connection.info().kinds;
-        let slot = |info| {
-            let pool = pool(info, tuning.slab_page_for(info));
+        let pool = |slot: usize, page| {
+            Arc::new(Pool::new(&connection, (slot, &kinds[slot]), free_queue.clone(), page))
+        };
+        let slot = |(slot, info): (usize, &KindInfo)| {
+            let pool = pool(slot, tuning.slab_page_for(info));
             Slot { name: name(info.kind), info: info.clone(), pool }
         };
         let pinned_slot = kinds.iter().position(|info| info.pinned).unwrap_or(0);
@@ -104,15 +106,20 @@ impl Device {
         // A device that works in host RAM gains nothing from pinned memory, and a CPU driver's map
         // of it would wait for running kernels.
         let pinned_scratch = match (!is_host && in_ram).then(discover::host) {
-            Some(host) => Arc::new(Pool::new(&host.connection, &host.slots[0].info, None, None)),
-            None => pool(&kinds[pinned_slot], None),
+            Some(host) => Arc::new(Pool::new(
+                &host.connection,
+                (pinned_slot, &host.slots[0].info),
+                None,
+                None,
+            )),
+            None => pool(pinned_slot, None),
         };
         let device = Self {
-            slots: kinds.iter().map(slot).collect(),
-            rings: Rings::new(),
+            slots: kinds.iter().enumerate().map(slot).collect(),
+            rings: Rings::default(),
             upload_trials: UploadTrials::default(),
             builds: Arc::default(),
-            plain_scratch: pool(&kinds[0], None),
+            plain_scratch: pool(0, None),
             pinned_scratch,
             zeroing_queue: PerProcess::new(),
             releases: PerProcess::new(),
@@ -146,7 +153,7 @@ impl Device {
     pub(crate) fn allocate(&self, slot: usize, len: usize) -> Result<Block> {
         let pool = &self.slots[slot].pool;
         match pool.take(len) {
-            Err(Error::OutOfMemory { .. }) => self.make_room(pool, len, || pool.take_exactly(len)),
+            Err(Error::OutOfMemory { .. }) => self.make_room(pool, len, || pool.take(len)),
             taken => taken,
         }
     }
@@ -159,8 +166,7 @@ impl Device {
         take: impl Fn() -> Result<T>,
     ) -> Result<T> {
         let wait_for_pending = |pool: &Arc<Pool>| pool.collect(|point| _ = point.wait());
-        let Stats { in_use, limit, .. } = pool.stats();
-        if limit.is_some_and(|limit| in_use.saturating_add(len) > limit) {
+        if pool.stats().in_use.saturating_add(len) > pool.limit() {
             return take();
         }
         wait_for_pending(pool);
@@ -178,8 +184,8 @@ impl Device {
 
     /// Device memory for the length of one operation. It never waits for room.
     pub(crate) fn plain_scratch(&self, len: usize) -> Result<Scratch> {
-        match Scratch::take(&self.plain_scratch, 0, len) {
-            Err(_) if self.free_shared_scratch() => Scratch::take(&self.plain_scratch, 0, len),
+        match self.plain_scratch.scratch(len) {
+            Err(_) if self.free_shared_scratch() => self.plain_scratch.scratch(len),
             taken => taken,
         }
     }
@@ -188,16 +194,14 @@ impl Device {
     /// are smaller when that memory runs short, and in host RAM, where they then stay in the cache.
     pub(crate) fn bounce_for(&self, len: usize) -> usize {
         let (full, small) = (self.tuning.bounce, self.tuning.smallest_bounce());
-        let is_short = || {
-            let Stats { in_use, limit, .. } = self.plain_scratch.stats();
-            limit.is_some_and(|limit| in_use + len.min(full) > limit / 4 * 3)
-        };
+        let pool = &self.plain_scratch;
+        let is_short = || pool.stats().in_use + len.min(full) > pool.limit() / 4 * 3;
         len.min(if len > small && (self.tuning.shares_ram || is_short()) { small } else { full })
     }
 
     /// As [`Device::plain_scratch`], of host memory that can stand for the kind in `pinned_slot`.
     pub(crate) fn pinned_scratch(&self, len: usize) -> Result<Scratch> {
-        Scratch::take(&self.pinned_scratch, self.pinned_slot, len)
+        self.pinned_scratch.scratch(len)
     }
 
     pub(crate) fn set_staging_limit(&self, bytes: usize) {

@@ -5,11 +5,7 @@
 use std::sync::Arc;
 
 use crate::{
-    base::{
-        Mutex,
-        process::ExitDelay,
-        sync::atomic::{AtomicUsize, Ordering},
-    },
+    base::{Mutex, Tally, process},
     schedule::{Connection, Dependencies, Timeline},
 };
 
@@ -19,31 +15,25 @@ const MAX_WAITING: usize = 256 << 20;
 pub(crate) struct Releases {
     /// Owners' destructors run on it, and may create, which can wait for the queue that frees blocks.
     pub(super) timeline: Arc<Timeline>,
-    waiting: AtomicUsize,
+    waiting: Tally,
     /// Held for the driver's calls alone. A destructor may import, or need an importer's lock.
-    in_driver: Mutex<()>,
+    pub(crate) in_driver: Mutex<()>,
 }
 
 impl Releases {
     pub(super) fn new(connection: &Arc<Connection>) -> Self {
         let timeline = Timeline::new(connection, false);
-        Self { timeline, waiting: AtomicUsize::new(0), in_driver: Mutex::new(()) }
+        Self { timeline, waiting: Tally::default(), in_driver: Mutex::new(()) }
     }
 
-    /// Drops an import of `len` bytes on another thread. That must call [`Releases::give_up`].
+    /// Drops an import of `len` bytes on another thread.
     pub(crate) fn add(&self, len: usize, import: impl Send + 'static) {
-        self.waiting.fetch_add(len, Ordering::Relaxed);
-        self.timeline.dispose((import, ExitDelay::new()), Dependencies::new());
-    }
-
-    pub(crate) fn give_up(&self, len: usize, driver_calls: impl FnOnce()) {
-        let _in_driver = self.in_driver.lock();
-        driver_calls();
-        self.waiting.fetch_sub(len, Ordering::Relaxed);
+        let garbage = (import, self.waiting.add(len), process::delay_exit());
+        self.timeline.dispose(garbage, Dependencies::new());
     }
 
     pub(crate) fn keep_pace(&self) {
-        if self.waiting.load(Ordering::Relaxed) > MAX_WAITING {
+        if self.waiting.total() > MAX_WAITING {
             drop(self.in_driver.lock());
         }
     }

@@ -8,7 +8,7 @@ use std::sync::{
 use super::Device;
 use crate::{
     Result,
-    base::{Memory, Mutex, PerProcess, Place, leaks},
+    base::{Counted, Memory, Mutex, PerProcess, Place, Tally, leaks},
     cpu::pages,
     driver::RamCopies,
     schedule::Connection,
@@ -19,58 +19,34 @@ const MIN_RESERVABLE: usize = 64 << 10;
 /// A smaller ring takes so many driver calls that going without one is far quicker.
 const MIN_RING: usize = 256 << 10;
 
-struct Pinned {
+/// Staging memory that is counted for a copy of a caller's data, until this is dropped.
+pub(crate) type Reservation = Counted;
+
+/// The memory of a ring, and what is remembered with it between transfers.
+struct Storage {
     /// Other drivers' pins on the same pages. Declared first, so that they are dropped first.
     imports: Vec<(Arc<Connection>, Option<Memory>)>,
     memory: Memory,
     len: usize,
     position: usize,
+    /// `None` for a spare ring, which is not kept.
+    counted: Option<Counted>,
 }
 
 #[derive(Default)]
-struct RingList {
-    /// The largest last.
-    idle: Vec<Pinned>,
-    /// Idle and lent.
-    bytes: usize,
-}
-
 pub(crate) struct Rings {
-    list: PerProcess<Mutex<RingList>>,
+    /// The largest last.
+    idle: PerProcess<Mutex<Vec<Storage>>>,
+    /// The bytes of the rings, idle and lent.
+    pinned: Tally,
+    reserved: Tally,
     /// On the rings and the reservations together.
     limit: AtomicUsize,
-    reserved: Arc<AtomicUsize>,
-}
-
-/// Staging memory that is counted for a copy of a caller's data, until this is dropped.
-pub(crate) struct Reservation(Arc<AtomicUsize>, usize);
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        self.0.fetch_sub(self.1, Ordering::Relaxed);
-    }
-}
-
-enum Source<'a> {
-    Pinned(&'a Rings, Option<Pinned>),
-    Spare(#[expect(dead_code, reason = "owns the memory")] Memory),
-    Leaked,
-}
-
-pub(crate) struct Ring<'a> {
-    source: Source<'a>,
-    pub(crate) place: Place,
-    /// A power of two.
-    pub(crate) len: usize,
 }
 
 impl Rings {
-    pub(super) fn new() -> Self {
-        Self { list: PerProcess::new(), limit: AtomicUsize::new(0), reserved: Arc::default() }
-    }
-
-    fn list(&self) -> &Mutex<RingList> {
-        self.list.get_or_init(Mutex::default)
+    fn idle(&self) -> &Mutex<Vec<Storage>> {
+        self.idle.get_or_init(Mutex::default)
     }
 
     pub(super) fn set_limit(&self, bytes: usize) {
@@ -79,27 +55,24 @@ impl Rings {
     }
 
     pub(super) fn bytes(&self) -> usize {
-        self.list().lock().bytes + self.reserved.load(Ordering::Relaxed)
+        self.pinned.total() + self.reserved.total()
     }
 
     /// Counts `len` bytes as staging memory, if they fit within the limit.
     pub(crate) fn reserve(&self, len: usize) -> Option<Reservation> {
         let reservation = self.force_reserve(len);
         let fits = self.bytes() <= self.limit.load(Ordering::Relaxed)
-            || self.reserved.load(Ordering::Relaxed) <= MIN_RESERVABLE;
+            || self.reserved.total() <= MIN_RESERVABLE;
         fits.then_some(reservation)
     }
 
     pub(crate) fn force_reserve(&self, len: usize) -> Reservation {
-        self.reserved.fetch_add(len, Ordering::Relaxed);
-        Reservation(self.reserved.clone(), len)
+        self.reserved.add(len)
     }
 
     pub(super) fn trim(&self) {
-        let mut list = self.list().lock();
-        let idle = std::mem::take(&mut list.idle);
-        list.bytes -= idle.iter().map(|pinned| pinned.len).sum::<usize>();
-        drop(list);
+        // They are freed once the lock is released.
+        let _idle = std::mem::take(&mut *self.idle().lock());
     }
 }
 
@@ -118,6 +91,25 @@ impl Device {
     }
 }
 
+pub(crate) struct Ring<'a> {
+    rings: &'a Rings,
+    /// Only `drop` takes it.
+    storage: Option<Storage>,
+    pub(crate) place: Place,
+    /// A power of two.
+    pub(crate) len: usize,
+}
+
+impl Storage {
+    fn new(memory: Memory, len: usize, counted: Option<Counted>) -> Self {
+        Self { imports: Vec::new(), memory, len, position: 0, counted }
+    }
+
+    fn lend(self, rings: &Rings) -> Ring<'_> {
+        Ring { rings, place: self.memory.place, len: self.len, storage: Some(self) }
+    }
+}
+
 impl<'a> Ring<'a> {
     /// A ring that `device` has pinned, if one is idle or fits within the limit.
     pub(crate) fn pinned(device: &'a Device) -> Option<Self> {
@@ -126,63 +118,43 @@ impl<'a> Ring<'a> {
         if limit < MIN_RING.min(device.tuning.ring) {
             return None;
         }
-        let mut list = rings.list().lock();
-        let full = device.tuning.ring.min(1 << limit.ilog2());
+        let mut idle = rings.idle().lock();
+        if let Some(storage) = idle.pop() {
+            return Some(storage.lend(rings));
+        }
+        let (lent, full) = (rings.pinned.total(), device.tuning.ring.min(1 << limit.ilog2()));
         // Idle rings stay, so they must leave room for the copies that keep queued writes from waiting.
-        let room = if list.bytes == 0 { limit } else { limit - limit / 8 };
+        let room = if lent == 0 { limit } else { limit - limit / 8 };
         // Past one each way, transfers share the link and the cores, so small rings serve them.
-        let len = if list.bytes + full <= room.min(2 * full) { full } else { full.div_ceil(4) };
-        let pinned = match list.idle.pop() {
-            Some(pinned) => pinned,
-            None if list.bytes + rings.reserved.load(Ordering::Relaxed) + len > room => {
-                return None;
-            }
-            None => {
-                list.bytes += len;
-                drop(list);
-                let Ok(memory) = device.allocate_pinned(len) else {
-                    rings.list().lock().bytes -= len;
-                    return None;
-                };
-                Pinned { imports: Vec::new(), memory, len, position: 0 }
-            }
-        };
-        Some(Self {
-            place: pinned.memory.place,
-            len: pinned.len,
-            source: Source::Pinned(rings, Some(pinned)),
-        })
+        let len = if lent + full <= room.min(2 * full) { full } else { full.div_ceil(4) };
+        let counted = (rings.bytes() + len <= room).then(|| rings.pinned.add(len))?;
+        drop(idle);
+        Some(Storage::new(device.allocate_pinned(len).ok()?, len, Some(counted)).lend(rings))
     }
 
     /// A small ring for one transfer, for when there is no pinned one to be had.
-    pub(crate) fn spare(device: &Device) -> Result<Self> {
+    pub(crate) fn spare(device: &'a Device) -> Result<Self> {
         let len = device.tuning.ring.min(4 << 20);
-        let memory = device.spare_host_memory(len)?;
-        Ok(Self { place: memory.place, len, source: Source::Spare(memory) })
+        Ok(Storage::new(device.spare_host_memory(len)?, len, None).lend(&device.rings))
     }
 
     /// Where the last download ended, rounded up to a page.
     pub(crate) fn position(&self) -> usize {
-        match &self.source {
-            Source::Pinned(_, Some(pinned)) => pinned.position.next_multiple_of(4096) % self.len,
-            _ => 0,
-        }
+        self.storage.as_ref().map_or(0, |it| it.position.next_multiple_of(4096) % self.len)
     }
 
     pub(crate) fn set_position(&mut self, position: usize) {
-        if let Source::Pinned(_, Some(pinned)) = &mut self.source {
-            pinned.position = position % self.len;
-        }
+        self.storage.iter_mut().for_each(|it| it.position = position % self.len);
     }
 
     /// Has a second driver pin the ring too. If it will not, its copies are only slower.
     pub(crate) fn share_with(&mut self, connection: &Arc<Connection>) {
-        if let Source::Pinned(_, Some(pinned)) = &mut self.source
-            && !pinned.imports.iter().any(|(known, _)| Arc::ptr_eq(known, connection))
+        if let Some(Storage { imports, counted: Some(_), .. }) = &mut self.storage
+            && !imports.iter().any(|(known, _)| Arc::ptr_eq(known, connection))
         {
             // SAFETY: the import is stored beside the memory, and dropped before it.
             let import = unsafe { connection.driver().import(self.place.address(), self.len) };
-            pinned.imports.push((connection.clone(), connection.watch(import).ok()));
+            imports.push((connection.clone(), connection.watch(import).ok()));
         }
     }
 }
@@ -190,17 +162,12 @@ impl<'a> Ring<'a> {
 impl Drop for Ring<'_> {
     fn drop(&mut self) {
         if leaks::contains(self.place.id()) {
-            return std::mem::forget(std::mem::replace(&mut self.source, Source::Leaked));
+            return std::mem::forget(self.storage.take());
         }
-        if let Source::Pinned(rings, pinned) = &mut self.source {
-            let mut list = rings.list().lock();
-            if list.bytes <= rings.limit.load(Ordering::Relaxed) {
-                list.idle.extend(pinned.take());
-                list.idle.sort_by_key(|pinned| pinned.len);
-            } else {
-                list.bytes -= self.len;
-            }
-        }
+        let mut idle = self.rings.idle().lock();
+        let fits = self.rings.pinned.total() <= self.rings.limit.load(Ordering::Relaxed);
+        idle.extend(self.storage.take_if(|it| fits && it.counted.is_some()));
+        idle.sort_by_key(|it| it.len);
     }
 }
 

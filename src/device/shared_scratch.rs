@@ -3,10 +3,9 @@
 //! Each buffer counts as plain scratch memory of one of the two devices. Making one takes longer
 //! than a copy through it, so idle ones are kept until a device needs the room.
 
-use super::{
-    Device,
-    pool::{Stats, Uncached},
-};
+use std::sync::Arc;
+
+use super::{Device, pool::Lease};
 use crate::{
     Error, Result,
     base::{Mutex, PerProcess, Place},
@@ -15,7 +14,7 @@ use crate::{
 
 /// One allocation. It must outlive the work on it, at which the two devices take turns.
 pub(crate) struct SharedScratch {
-    views: [Uncached; 2],
+    views: [Lease; 2],
     pub(crate) len: usize,
 }
 
@@ -40,7 +39,7 @@ impl SharedScratch {
     /// The size of these devices' buffers, unless their staging limits make them too small to gain.
     pub(crate) fn len_for(devices: [&Device; 2]) -> Option<usize> {
         let [a, b] = devices.map(|device| {
-            let room = device.plain_scratch.stats().limit.unwrap_or(usize::MAX) / 2;
+            let room = device.plain_scratch.limit() / 2;
             // Drivers allocate in units of a huge page.
             device.tuning.shared_chunk.min(room / HUGE_PAGE * HUGE_PAGE)
         });
@@ -66,20 +65,23 @@ impl SharedScratch {
         }
         let payer = payer().ok_or_else(|| Error::out_of_memory("the staging memory is taken"))?;
         let [exporter, importer] = roles;
-        let (first, export) =
-            exporter.export(0, len, (payer == 0).then_some(&exporter.plain_scratch))?;
+        let (first, export) = exporter.export(0, len)?;
         // SAFETY: the driver has just described its own descriptor.
-        let second = unsafe { importer.attach((0, &importer.plain_scratch), &export, payer == 1) }?;
-        Ok(Self { views: [first, second], len })
+        let second = unsafe { importer.attach(0, &export) }?;
+        let view = |role: usize, memory| {
+            let counted = if role == payer { export.description.size } else { 0 };
+            roles[role].plain_scratch.adopt(memory, counted)
+        };
+        Ok(Self { views: [view(0, first)?, view(1, second)?], len })
     }
 
-    fn view(&self, device: &Device) -> Option<&Uncached> {
-        self.views.iter().find(|view| view.belongs_to(&device.plain_scratch))
+    fn view(&self, device: &Device) -> Option<&Lease> {
+        self.views.iter().find(|view| Arc::ptr_eq(&view.pool, &device.plain_scratch))
     }
 
     /// Its start, for one of its two devices.
     pub(crate) fn place(&self, device: &Device) -> Place {
-        self.view(device).expect("the buffer was taken for this device").place
+        self.view(device).expect("the buffer was taken for this device").place()
     }
 
     /// Keeps it for the next copy, unless a limit has been lowered meanwhile. Its work has ended.
@@ -94,8 +96,7 @@ impl SharedScratch {
 
 impl Device {
     fn has_scratch_room(&self, len: usize) -> bool {
-        let Stats { in_use, limit, .. } = self.plain_scratch.stats();
-        limit.is_none_or(|limit| in_use + len <= limit)
+        self.plain_scratch.stats().in_use + len <= self.plain_scratch.limit()
     }
 
     /// Frees the idle buffers that this device sees, and returns whether there were any.

@@ -1,13 +1,9 @@
 //! Making memory that others can attach to, and attaching to theirs.
 
-use std::sync::Arc;
-
-use super::{
-    Device,
-    pool::{Pool, Uncached},
-};
+use super::Device;
 use crate::{
     Error, Result,
+    base::Memory,
     driver::{Description, Export, Uuid},
 };
 
@@ -18,48 +14,40 @@ pub(crate) fn uuid_text(uuid: Uuid) -> String {
 }
 
 impl Device {
-    /// An allocation of its own for a handle, making room if there is none.
+    /// An allocation of its own for a handle, making room if there is none, and whether it is zeroed.
     #[cfg(unix)]
-    pub(crate) fn allocate_shared(&self, slot: usize, len: usize) -> Result<(Uncached, Export)> {
+    pub(crate) fn allocate_shared(
+        &self,
+        slot: usize,
+        len: usize,
+    ) -> Result<(super::pool::Lease, Export, bool)> {
         let super::Slot { info, pool, .. } = &self.slots[slot];
         if !info.exports {
             return Err(Error::unsupported(format!("this {} memory cannot be shared", info.kind)));
         } else if len > info.largest_allocation {
             return Err(Error::too_large(len as u128, info.largest_allocation));
         }
-        let allocate = || self.export(slot, len.max(1), Some(pool));
+        let allocate = || {
+            pool.check_room_for(len)?;
+            let (memory, export) = self.export(slot, len.max(1))?;
+            let zeroed = memory.zeroed;
+            Ok((pool.adopt(memory, export.description.size)?, export, zeroed))
+        };
         match allocate() {
             Err(Error::OutOfMemory { .. }) => self.make_room(pool, len, allocate),
             made => made,
         }
     }
 
-    /// The memory counts in `payer`, or with `None` it is scratch memory that another device counts.
-    pub(super) fn export(
-        &self,
-        slot: usize,
-        len: usize,
-        payer: Option<&Arc<Pool>>,
-    ) -> Result<(Uncached, Export)> {
+    pub(super) fn export(&self, slot: usize, len: usize) -> Result<(Memory, Export)> {
         let (connection, kind) = (&self.connection, self.slots[slot].info.kind);
         connection.check()?;
-        let allocate = || connection.watch(connection.driver().allocate_shared(kind, len));
-        let Some(pool) = payer else {
-            return allocate().map(|(memory, it)| (self.plain_scratch.adopt_uncached(memory), it));
-        };
-        pool.allocate_uncached(len, || allocate().map(|(made, it)| (made, it.description.size, it)))
+        connection.watch(connection.driver().allocate_shared(kind, len))
     }
 
-    /// Attaches to an allocation, which `pool` frees, and counts if it `is_counted`.
-    ///
     /// # Safety
     /// The description is the descriptor's own, or else the driver can tell that it is not.
-    pub(crate) unsafe fn attach(
-        &self,
-        (slot, pool): (usize, &Arc<Pool>),
-        export: &Export,
-        is_counted: bool,
-    ) -> Result<Uncached> {
+    pub(crate) unsafe fn attach(&self, slot: usize, export: &Export) -> Result<Memory> {
         self.connection.check()?;
         self.check_attachable(slot, export)?;
         let (kind, Description { kind: maker, size, .. }) =
@@ -70,16 +58,10 @@ impl Device {
                 format!("the driver refused the descriptor as {size} bytes of {maker}: {cause}");
             if maker == kind { Error::invalid(reason) } else { Error::unsupported(reason) }
         };
-        let attach = || {
-            self.connection.open()?;
-            // SAFETY: the checks have passed, and the rest is the caller's condition.
-            let attached = unsafe { self.connection.driver().attach(kind, export) };
-            self.connection.watch(attached).map_err(explain)
-        };
-        if !is_counted {
-            return attach().map(|memory| pool.adopt_uncached(memory));
-        }
-        Ok(pool.allocate_uncached(size, || Ok((attach()?, size, ())))?.0)
+        self.connection.open()?;
+        // SAFETY: the checks have passed, and the rest is the caller's condition.
+        let attached = unsafe { self.connection.driver().attach(kind, export) };
+        self.connection.watch(attached).map_err(explain)
     }
 
     fn check_attachable(&self, slot: usize, export: &Export) -> Result<()> {

@@ -149,15 +149,15 @@ struct Registered {
 impl Drop for Registered {
     fn drop(&mut self) {
         let (device, len) = (self.domain.device(), self.len);
-        device.releases().give_up(len, || {
-            if let Some(memory) = self.memory.take()
-                && !self.domain.info().has_addresses
-            {
-                // Only a map obliges the driver to put what it wrote into the owner's bytes.
-                // SAFETY: the buffer is live, and all work on it has ended.
-                _ = unsafe { device.connection.publish(memory.place, len) };
-            }
-        });
+        let in_driver = device.releases().in_driver.lock();
+        if let Some(memory) = self.memory.take()
+            && !self.domain.info().has_addresses
+        {
+            // Only a map obliges the driver to put what it wrote into the owner's bytes.
+            // SAFETY: the buffer is live, and all work on it has ended.
+            _ = unsafe { device.connection.publish(memory.place, len) };
+        }
+        drop(in_driver);
         std::mem::forget(self.host.take_if(|_| device.connection.is_abandoned()));
     }
 }

@@ -6,7 +6,8 @@ use std::{fmt, sync::Arc};
 use super::{Program, Source, program::Form};
 use crate::{
     Domain, Error, Result,
-    driver::kernel::{Signature, Unforked, c_string, names},
+    base::Unforked,
+    driver::kernel::{Signature, c_string, names},
     ops::launch::{Body, Executable, host},
 };
 

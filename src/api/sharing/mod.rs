@@ -12,7 +12,7 @@ use crate::{
     Domain, Error, MemoryHandle, Result,
     access::{Access, Allocation, Piece, gate},
     base::Memory,
-    device::pool::Uncached,
+    device::pool::Lease,
     driver::{Description, Export},
     ops::zero_now,
 };
@@ -21,14 +21,14 @@ use crate::{
 #[derive(Clone)]
 struct Holder {
     export: Arc<Export>,
-    memory: Arc<Uncached>,
+    memory: Arc<Lease>,
 }
 
 impl Holder {
     /// The memory must be of `domain`, and have `len` bytes that others use only as
     /// [`MemoryHandle::share`] allows.
     unsafe fn into_handle(self, domain: &Domain, len: usize) -> MemoryHandle {
-        let memory = Memory { place: self.memory.place, zeroed: false, owner: Box::new(self) };
+        let memory = Memory { place: self.memory.place(), zeroed: false, owner: Box::new(self) };
         let allocation = Allocation::adopt_shareable(domain, memory, len);
         MemoryHandle::from_piece(Piece { allocation, offset: 0, len })
     }
@@ -46,8 +46,8 @@ impl Domain {
     /// file descriptor or two open. Put many small things in one.
     pub fn create_shared(&self, len: usize) -> Result<MemoryHandle> {
         let create = || {
-            let (memory, mut export) = self.device().allocate_shared(self.slot, len)?;
-            let (size, zeroed) = (export.description.size, memory.zeroed);
+            let (memory, mut export, zeroed) = self.device().allocate_shared(self.slot, len)?;
+            let size = export.description.size;
             export.description.len = len;
             let holder = Holder { export: Arc::new(export), memory: Arc::new(memory) };
             // SAFETY: the memory is new, and has `size` bytes. The first handle is gone before the
@@ -86,11 +86,11 @@ impl Domain {
 
     /// The conditions of [`Domain::attach`] apply.
     unsafe fn attach_export(&self, export: Arc<Export>, is_counted: bool) -> Result<MemoryHandle> {
-        let Description { len, .. } = export.description;
+        let Description { len, size, .. } = export.description;
         // SAFETY: the caller's conditions, and a description's `len` is within its size.
         unsafe {
-            let memory =
-                self.device().attach((self.slot, &self.slot().pool), &export, is_counted)?;
+            let memory = self.device().attach(self.slot, &export)?;
+            let memory = self.slot().pool.adopt(memory, if is_counted { size } else { 0 })?;
             Ok(Holder { export, memory: Arc::new(memory) }.into_handle(self, len))
         }
     }

@@ -80,7 +80,7 @@ impl Accounts {
         block
     }
 
-    /// Caches a block, or evicts it if it passes `max_idle` or there is no memory to list it.
+    /// Caches a block, or evicts it if it is shared, passes `max_idle`, or cannot be listed.
     pub(super) fn cache(&mut self, mut block: Block, max_idle: usize) {
         if let Some(position) = block.in_slab {
             // Listing a free range may allocate.
@@ -92,13 +92,16 @@ impl Accounts {
                 None => return,
             }
         }
+        if block.size > max_idle || block.is_shared {
+            return self.evicted.push(block);
+        }
         (block.is_new, block.memory.zeroed) = (false, false);
         let (class, size) = (class_of(block.size), block.size);
         if self.bins.len() <= class && self.bins.try_reserve(class + 1).is_ok() {
             self.bins.resize_with(class + 1, VecDeque::new);
         }
         let has_room = |bin: &mut VecDeque<_>| bin.try_reserve(1).is_ok();
-        if size > max_idle || !self.bins.get_mut(class).is_some_and(has_room) {
+        if !self.bins.get_mut(class).is_some_and(has_room) {
             return self.evicted.push(block);
         }
         self.clock += 1;

@@ -19,6 +19,8 @@ pub(crate) struct BlockInfo {
     pub(super) in_slab: Option<Position>,
     /// The driver has just allocated it, and it has never been in the cache.
     pub(super) is_new: bool,
+    /// Others may hold its memory too.
+    pub(super) is_shared: bool,
     pub(super) generation: Generation,
     /// What must end before it is reused. Empty unless the block is pending.
     pub(crate) work: Dependencies,
@@ -28,7 +30,17 @@ pub(crate) struct BlockInfo {
 impl BlockInfo {
     pub(super) fn new(memory: Memory, size: usize) -> Block {
         let (generation, work) = (Generation::current(), Dependencies::new());
-        Box::new(Self { memory, size, in_slab: None, is_new: true, generation, work, next: None })
+        let (is_new, is_shared) = (true, false);
+        Box::new(Self {
+            memory,
+            size,
+            in_slab: None,
+            is_new,
+            is_shared,
+            generation,
+            work,
+            next: None,
+        })
     }
 
     /// The `size` bytes at `position`, which lies in this slab.

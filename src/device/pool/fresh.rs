@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use crate::{
     Kind, Result,
-    base::{Generation, Memory, Place},
+    base::{Memory, Place},
     cpu::pages,
     schedule::Connection,
 };
@@ -22,10 +22,8 @@ pub(crate) fn allocate(connection: &Connection, kind: Kind, len: usize) -> Resul
     {
         let len = len.next_multiple_of(pinned.imports.map_or(1, |[_, unit]| unit));
         // Drivers fault small pages in with one thread. Huge ones, on all cores, are far quicker.
-        let pages = UnforkedPages::allocate(len)?;
-        let address = pages.address;
-        // SAFETY: the pages were just mapped, and nothing else has them.
-        unsafe { pages::prefault(address, len) };
+        let pages = pages::allocate_for_pinning(len)?;
+        let address = pages.place.address();
         // SAFETY: the tuple below drops the import before the pages.
         let import = connection.watch(unsafe { connection.driver().import(address, len) });
         refusals.note(import.is_err());
@@ -41,56 +39,25 @@ pub(crate) fn allocate(connection: &Connection, kind: Kind, len: usize) -> Resul
 /// Spaces out attempts to pin pages while they fail, as they do past a limit on Windows and WSL.
 /// Each failure wastes the time that it took to touch the pages.
 struct Refusals {
-    in_a_row: AtomicU32,
-    to_skip: AtomicU32,
+    /// The attempts that were refused or skipped since the last success.
+    count: AtomicU32,
 }
 
 impl Refusals {
-    /// A refusal may be temporary, so at least one attempt in 256 is still made.
-    const MAX_DOUBLINGS: u32 = 8;
-
     const fn new() -> Self {
-        Self { in_a_row: AtomicU32::new(0), to_skip: AtomicU32::new(0) }
+        Self { count: AtomicU32::new(0) }
     }
 
+    /// A refusal may be temporary, so at least one attempt in 256 is still made.
     fn allows_attempt(&self) -> bool {
-        self.to_skip.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_err()
+        let is_due = |count: u32| count.is_power_of_two() || count.is_multiple_of(256);
+        let skip = |count| (!is_due(count)).then(|| count.wrapping_add(1));
+        self.count.fetch_update(Relaxed, Relaxed, skip).is_err()
     }
 
     fn note(&self, refused: bool) {
-        let count = if refused { self.in_a_row.load(Relaxed) + 1 } else { 0 };
-        let count = count.min(Self::MAX_DOUBLINGS);
-        self.in_a_row.store(count, Relaxed);
-        self.to_skip.store((1 << count) - 1, Relaxed);
-    }
-}
-
-/// Pages that a forked child does not inherit. Before Linux 5.12, copy-on-write after a fork can
-/// move the parent to other pages than those that the device has pinned.
-struct UnforkedPages {
-    address: usize,
-    memory: Option<Memory>,
-    generation: Generation,
-}
-
-impl UnforkedPages {
-    fn allocate(len: usize) -> Result<Self> {
-        let generation = Generation::current();
-        // The advice covers the whole mapping, so that no huge page is split. It may be refused.
-        let memory = pages::map(len, |_map| {
-            #[cfg(target_os = "linux")]
-            let _ = _map.advise(memmap2::Advice::DontFork);
-        })?;
-        Ok(Self { address: memory.place.address(), memory: Some(memory), generation })
-    }
-}
-
-impl Drop for UnforkedPages {
-    fn drop(&mut self) {
-        if !self.generation.is_current() {
-            // The child never had the mapping, and may have something else at its address.
-            std::mem::forget(self.memory.take());
-        }
+        let count = if refused { self.count.load(Relaxed).wrapping_add(1) } else { 0 };
+        self.count.store(count, Relaxed);
     }
 }
 
@@ -114,9 +81,9 @@ mod tests {
     #[cfg(target_os = "linux")]
     fn a_child_lacks_the_pages_and_unmaps_nothing_in_their_place() -> Result<()> {
         use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
-        let pages = UnforkedPages::allocate(pages::HUGE_PAGE)?;
+        let pages = pages::allocate_for_pinning(pages::HUGE_PAGE)?;
         let page = rustix::param::page_size();
-        let address = pages.address.next_multiple_of(page) as *mut u8;
+        let address = pages.place.address().next_multiple_of(page) as *mut u8;
         let (access, flags) = (ProtFlags::READ, MapFlags::PRIVATE | MapFlags::FIXED_NOREPLACE);
         let mut status = -1;
         // SAFETY: the child takes no lock, replaces no mapping, and reads only one that it made.

@@ -11,11 +11,10 @@ mod accounts;
 mod block;
 mod classes;
 mod fresh;
+mod lease;
 mod pending;
-mod scratch;
 mod slabs;
 mod take;
-mod uncached;
 
 use std::sync::{
     Arc,
@@ -27,8 +26,7 @@ pub(crate) use block::Block;
 use block::BlockList;
 use crossbeam_utils::{CachePadded, atomic::AtomicCell};
 pub(crate) use fresh::allocate;
-pub(crate) use scratch::Scratch;
-pub(crate) use uncached::Uncached;
+pub(crate) use lease::{Lease, Scratch};
 
 use super::discover;
 use crate::{
@@ -88,6 +86,8 @@ impl Shared {
 pub(crate) struct Pool {
     connection: Arc<Connection>,
     kind: Kind,
+    /// The slot of its device that its memory stands for.
+    slot: usize,
     largest: usize,
     max_idle: usize,
     /// `usize::MAX` for none.
@@ -106,7 +106,7 @@ pub(crate) struct Pool {
 impl Pool {
     pub(crate) fn new(
         connection: &Arc<Connection>,
-        info: &KindInfo,
+        (slot, info): (usize, &KindInfo),
         frees: Option<Arc<Timeline>>,
         page: Option<usize>,
     ) -> Self {
@@ -114,6 +114,7 @@ impl Pool {
         Self {
             connection: connection.clone(),
             kind: info.kind,
+            slot,
             largest: info.largest_allocation,
             max_idle: usize::try_from((info.memory / 16).min(4 << 30)).unwrap_or(1 << 28),
             limit: AtomicUsize::new(usize::MAX),
@@ -130,7 +131,7 @@ impl Pool {
         self.shared.get_or_init(Shared::default)
     }
 
-    fn limit(&self) -> usize {
+    pub(super) fn limit(&self) -> usize {
         self.limit.load(Ordering::Relaxed)
     }
 

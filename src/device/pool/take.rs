@@ -44,11 +44,6 @@ impl Pool {
         }
     }
 
-    /// As [`Pool::take`], but asks the driver for no more than `len` bytes.
-    pub(crate) fn take_exactly(&self, len: usize) -> Result<Block> {
-        self.serve(Request { len, size: len, page: None }, None)
-    }
-
     /// Caches `misfit` first.
     fn serve(&self, request: Request, misfit: Option<Block>) -> Result<Block> {
         let Request { len, size, page } = request;
@@ -58,19 +53,17 @@ impl Pool {
             if len > self.largest {
                 return Err(Error::too_large(len as u128, self.largest));
             }
+            self.check_room(accounts, size)?;
             let cached = self.find(accounts, request).or_else(|| {
                 self.unpark(accounts);
                 self.find(accounts, request)
             });
-            let (busy, limit) = (accounts.busy(), self.limit());
             if let Some(block) = cached {
-                return Ok(Some(self.enter_use(accounts, block)));
-            } else if busy.saturating_add(size) > limit {
-                let reason = format!("the domain's limit is {limit} bytes, and {busy} are taken");
-                return Err(Error::out_of_memory(reason));
+                self.enter_use(accounts, block.size);
+                return Ok(Some(block));
             }
             // Another thread may have set a limit just now.
-            if let Some(page) = page.filter(|_| limit == usize::MAX) {
+            if let Some(page) = page.filter(|_| self.limit() == usize::MAX) {
                 new_size = accounts.slabs.next_size(size, page).min(self.largest);
             }
             accounts.requested += new_size;
@@ -78,28 +71,42 @@ impl Pool {
             Ok(None)
         });
         cached.transpose().unwrap_or_else(|| match self.grow(request, new_size) {
-            // There may be room for the handle, though not for a slab.
-            Err(Error::OutOfMemory { .. }) if page.is_some() && len < new_size => {
-                self.take_exactly(len)
+            // There may be room for the handle, though not for a slab or for its rounding.
+            Err(Error::OutOfMemory { .. }) if len < new_size => {
+                self.serve(Request { len, size: len, page: None }, None)
             }
             taken => taken,
         })
     }
 
+    /// Fails unless the limit has room for `size` bytes more, once the cache has given way.
+    pub(crate) fn check_room_for(&self, size: usize) -> Result<()> {
+        self.with(|accounts| self.check_room(accounts, size))
+    }
+
+    pub(super) fn check_room(&self, accounts: &mut Accounts, size: usize) -> Result<()> {
+        let limit = self.limit();
+        if limit == usize::MAX {
+            return Ok(());
+        }
+        self.unpark(accounts);
+        let busy = accounts.busy();
+        if size > limit.saturating_sub(busy) {
+            let reason = format!("the domain's limit is {limit} bytes, and {busy} are taken");
+            return Err(Error::out_of_memory(reason));
+        }
+        Ok(())
+    }
+
     fn find(&self, accounts: &mut Accounts, Request { len, size, page }: Request) -> Option<Block> {
         // Free ranges serve under a limit too, since the memory is taken already.
-        let has_room = accounts.busy().saturating_add(size) <= self.limit();
-        let tier = self.page().filter(|_| has_room).map(|page| Tier::of(size, page));
-        if let Some(block) = tier.and_then(|tier| accounts.take_range(size, tier)) {
-            return Some(block);
-        }
-        let Some((tier, page)) = tier.zip(page) else {
-            // The rest of a larger block would eat into the limit.
-            let longest = if self.limit() == usize::MAX { classes::round_up(len) } else { len };
-            return accounts.take_idle(len..=longest);
-        };
-        let slab = accounts.take_idle(tier.reuses(size, page))?;
-        Some(accounts.split(slab, size, tier))
+        let range = self.page().and_then(|page| accounts.take_range(size, Tier::of(size, page)));
+        range.or_else(|| {
+            let Some(page) = page else { return accounts.take_idle(len..=size) };
+            let tier = Tier::of(size, page);
+            let slab = accounts.take_idle(tier.reuses(size, page))?;
+            Some(accounts.split(slab, size, tier))
+        })
     }
 
     /// Serves a request from a new allocation of `new_size` bytes, which are counted as requested.
@@ -112,16 +119,16 @@ impl Pool {
             if let Some(page) = page {
                 block = accounts.split(block, size, Tier::of(size, page));
             }
-            Ok(self.enter_use(accounts, block))
+            self.enter_use(accounts, block.size);
+            Ok(block)
         })
     }
 
-    fn enter_use(&self, accounts: &mut Accounts, block: Block) -> Block {
-        if accounts.in_use + block.size > accounts.peak {
+    pub(super) fn enter_use(&self, accounts: &mut Accounts, size: usize) {
+        if accounts.in_use + size > accounts.peak {
             self.unpark(accounts);
         }
-        accounts.in_use += block.size;
+        accounts.in_use += size;
         accounts.peak = accounts.peak.max(accounts.in_use);
-        block
     }
 }

@@ -9,12 +9,12 @@ mod image;
 pub(crate) mod names;
 pub(crate) mod options;
 
-use std::{any::Any, ffi::CStr, ops::Deref, sync::Arc};
+use std::{any::Any, ffi::CStr, sync::Arc};
 
 use super::Target;
 use crate::{
     Error, Kind, Result,
-    base::{Generation, Place},
+    base::{Place, Unforked},
 };
 pub(crate) use binding::{Binding, Takes, Usage, in_argument};
 pub(crate) use code::{Code, Language, c_string};
@@ -134,32 +134,6 @@ pub(crate) trait Function: Send + Sync {
         shape: &Shape,
         temporaries: &mut Temporaries,
     ) -> Result<()>;
-}
-
-/// A driver's object. A forked child leaks it, because a child must not call the driver.
-pub(crate) struct Unforked<T: ?Sized>(Arc<T>, Generation);
-
-impl<T: ?Sized> Unforked<T> {
-    pub(crate) fn new(object: Arc<T>) -> Self {
-        Self(object, Generation::current())
-    }
-}
-
-impl<T: ?Sized> Deref for Unforked<T> {
-    type Target = Arc<T>;
-
-    #[inline]
-    fn deref(&self) -> &Arc<T> {
-        &self.0
-    }
-}
-
-impl<T: ?Sized> Drop for Unforked<T> {
-    fn drop(&mut self) {
-        if !self.1.is_current() {
-            std::mem::forget(self.0.clone());
-        }
-    }
 }
 
 /// A driver's refusal to build, with its compiler's log. Other failures stay as they are.

@@ -112,7 +112,9 @@ impl<'a> Transfer<'a> {
         let is_fresh = matches!(self.ends[0].backing, Backing::Fresh { .. });
         if is_fresh && copy.len() >= 4 * pages::HUGE_PAGE && self.route() == Route::Staged {
             // SAFETY: the destination is dense RAM that is about to be overwritten.
-            unsafe { pages::prefault(copy.ends()[0].place.address(), copy.len()) };
+            pages::prefault(unsafe {
+                std::slice::from_raw_parts_mut(copy.ends()[0].place.pointer(), copy.len())
+            });
         }
     }
 

@@ -40,7 +40,7 @@ pub(super) fn copy_piece(copy: &RegionCopy<'_>, stores: Stores) {
         unsafe {
             match is_grid {
                 true => bytes::copy_rows((to, step[0]), (from, step[1]), width, count, stores),
-                false => stores.copy_or_shift(to, from, width),
+                false => stores.copy(to, from, width),
             }
         }
     });

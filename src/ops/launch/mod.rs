@@ -14,7 +14,8 @@ use super::{Cleared, Label, Work};
 use crate::{
     Domain, Result, Route,
     access::{Access, Allocation, Claim, Claims},
-    driver::kernel::{Binding, Function, Limits, Shape, Signature, Unforked, Usage},
+    base::Unforked,
+    driver::kernel::{Binding, Function, Limits, Shape, Signature, Usage},
     schedule::{Connection, Cost, Placement, Recorder},
 };
 
