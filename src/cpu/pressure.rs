@@ -9,31 +9,13 @@ use std::{
 use super::{headroom, machine};
 use crate::base::PerProcess;
 
-/// The names that one version of cgroups uses.
-struct Version {
-    limits: &'static [&'static str],
-    usage: &'static str,
-    /// The rows of `memory.stat` for cached files, whose memory the kernel takes back at need.
-    reclaimable: [&'static str; 2],
-}
+/// Version 1 of cgroups has the last file of each list, and version 2 the others.
+const LIMITS: &[&str] = &["memory.max", "memory.high", "memory.limit_in_bytes"];
+const USAGES: &[&str] = &["memory.current", "memory.usage_in_bytes"];
 
-const V1: Version = Version {
-    limits: &["memory.limit_in_bytes"],
-    usage: "memory.usage_in_bytes",
-    reclaimable: ["total_active_file", "total_inactive_file"],
-};
-
-const V2: Version = Version {
-    limits: &["memory.max", "memory.high"],
-    usage: "memory.current",
-    reclaimable: ["active_file", "inactive_file"],
-};
-
+/// The folder of a cgroup.
 #[derive(Clone)]
-struct Cgroup {
-    folder: PathBuf,
-    version: &'static Version,
-}
+struct Cgroup(PathBuf);
 
 /// How many bytes must be freed so that, with `incoming` more, the process is near no limit.
 pub(crate) fn excess(incoming: usize) -> usize {
@@ -89,15 +71,14 @@ fn limited_cgroups(process: &Path) -> io::Result<Vec<Cgroup>> {
         for mount in mounts.lines() {
             let fields: Vec<_> = mount.split(' ').collect();
             let [_, _, _, root, mount_point, .., kind, _, options] = fields[..] else { continue };
-            let version = match kind {
-                "cgroup" if has_memory(controllers) && has_memory(options) => &V1,
-                "cgroup2" if controllers.is_empty() => &V2,
-                _ => continue,
-            };
+            let is_version_1 = kind == "cgroup" && has_memory(controllers) && has_memory(options);
+            let is_version_2 = kind == "cgroup2" && controllers.is_empty();
             // A container's mount shows only the part of the hierarchy that lies below `root`.
-            for below in Path::new(path).strip_prefix(root).into_iter().flat_map(Path::ancestors) {
-                let cgroup = Cgroup { folder: Path::new(mount_point).join(below), version };
-                if cgroup.limit()? < machine::memory() {
+            let own =
+                Path::new(path).strip_prefix(root).ok().filter(|_| is_version_1 || is_version_2);
+            for below in own.into_iter().flat_map(Path::ancestors) {
+                let cgroup = Cgroup(Path::new(mount_point).join(below));
+                if cgroup.least(LIMITS)?.is_some_and(|limit| limit < machine::memory()) {
                     found.push(cgroup);
                 }
             }
@@ -107,27 +88,25 @@ fn limited_cgroups(process: &Path) -> io::Result<Vec<Cgroup>> {
 }
 
 impl Cgroup {
-    /// `None` for a file that is missing, or says `max`.
-    fn number(&self, file: &str) -> io::Result<Option<usize>> {
-        Ok(read(self.folder.join(file))?.trim().parse().ok())
-    }
-
-    fn limit(&self) -> io::Result<usize> {
-        let lower = |limit: usize, file: &&str| Ok(limit.min(self.number(file)?.unwrap_or(limit)));
-        self.version.limits.iter().try_fold(usize::MAX, lower)
+    /// The least number in these files. `None` if each is missing, or says `max`.
+    fn least(&self, files: &[&str]) -> io::Result<Option<usize>> {
+        let texts: io::Result<Vec<_>> = files.iter().map(|file| read(self.0.join(file))).collect();
+        Ok(texts?.iter().flat_map(|text| text.trim().parse()).min())
     }
 
     fn excess(&self, incoming: usize) -> Option<usize> {
-        let (limit, used) = (self.limit().ok()?, self.number(self.version.usage).ok()??);
+        let (limit, used) = (self.least(LIMITS).ok()??, self.least(USAGES).ok()??);
         let excess = excess_over(limit, used, incoming);
         // The kernel takes much longer to write `memory.stat` than the other files.
         if excess == 0 {
             return Some(0);
         }
-        let stat = read(self.folder.join("memory.stat")).ok()?;
-        let rows = stat.lines().filter_map(|row| row.split_once(' '));
-        let reclaimable = rows.filter(|(name, _)| self.version.reclaimable.contains(name));
-        Some(reclaimable.flat_map(|(_, bytes)| bytes.parse()).fold(excess, usize::saturating_sub))
+        let stat = read(self.0.join("memory.stat")).ok()?;
+        let row = |name| stat.lines().find_map(|row| row.strip_prefix(name)?.parse().ok());
+        // The kernel takes cached files back at need. Version 1 has them under `total_`.
+        let active = row("total_active_file ").or_else(|| row("active_file "));
+        let inactive = row("total_inactive_file ").or_else(|| row("inactive_file "));
+        Some(active.into_iter().chain(inactive).fold(excess, usize::saturating_sub))
     }
 }
 

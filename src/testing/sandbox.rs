@@ -65,6 +65,22 @@ impl Sandbox {
     }
 }
 
+impl Tuning {
+    /// Brings sizes that a test has chosen within what the routes can work with.
+    fn make_valid(&mut self) {
+        for size in [&mut self.piece, &mut self.ring] {
+            *size = (*size).clamp(1, 1 << 30).next_power_of_two();
+        }
+        for size in
+            [&mut self.smallest_chunk, &mut self.largest_chunk, &mut self.bounce, &mut self.share]
+        {
+            *size = (*size).clamp(1, 1 << 30);
+        }
+        self.slab_page = self.slab_page.clamp(1, 1 << 24).next_multiple_of(256);
+        self.kernel_from = self.kernel_from.min(isize::MAX.unsigned_abs());
+    }
+}
+
 impl std::fmt::Debug for Sandbox {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("Sandbox").field(&self.original).field(&self.tuning).finish()
