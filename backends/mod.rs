@@ -70,6 +70,25 @@ fn build_once<T>(
     )
 }
 
+/// The file of the loaded library or executable that holds `code`. Only Unix tells.
+#[allow(dead_code, unused_variables, reason = "only some systems and backends ask")]
+fn library_of(code: usize) -> Option<std::path::PathBuf> {
+    #[cfg(not(unix))]
+    return None;
+    // SAFETY: zeros are a valid `Dl_info`. `dladdr` does not read through the address, and the name
+    // that it gives is copied at once.
+    #[cfg(unix)]
+    unsafe {
+        use std::{
+            ffi::{CStr, OsStr},
+            os::unix::ffi::OsStrExt,
+        };
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        (libc::dladdr(code as *const _, &raw mut info) != 0 && !info.dli_fname.is_null())
+            .then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into())
+    }
+}
+
 /// Memory at an address. `free` runs when it is dropped.
 #[cfg(any(feature = "opencl", feature = "cuda"))]
 fn memory_at(

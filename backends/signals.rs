@@ -16,7 +16,7 @@ mod unix {
 
     use libc::{SIG_DFL, SIG_IGN, c_int, sigaction};
 
-    use crate::base::Mutex;
+    use crate::{backends::library_of, base::Mutex};
 
     /// Guards that overlap share one record. Otherwise the later one would save a driver's handlers.
     static SAVED: Mutex<Saved> = Mutex::new(Saved { guards: 0, actions: Vec::new() });
@@ -84,16 +84,6 @@ mod unix {
             let mut action = mem::zeroed();
             sigaction(signal, ptr::null(), &raw mut action);
             action
-        }
-    }
-
-    /// The base address of the library or executable that holds `code`, or zero if none does.
-    fn library_of(code: usize) -> usize {
-        // SAFETY: zeros are a valid `Dl_info`, and `dladdr` never reads the address.
-        unsafe {
-            let mut info: libc::Dl_info = mem::zeroed();
-            libc::dladdr(code as *const _, &raw mut info);
-            info.dli_fbase as usize
         }
     }
 }

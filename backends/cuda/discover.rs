@@ -1,7 +1,5 @@
 //! Listing CUDA devices.
 
-use std::sync::OnceLock;
-
 use cudarc::driver::{
     result::device,
     sys::{self, CUdevice_attribute as Attribute},
@@ -32,14 +30,14 @@ pub(crate) fn discover() -> Discovery {
 
 pub(super) fn attribute(device: sys::CUdevice, name: Attribute) -> Result<usize> {
     // SAFETY: the device came from the driver.
-    let value = translate("cuDeviceGetAttribute", unsafe { device::get_attribute(device, name) })?;
-    Ok(value.unsigned_abs() as usize)
+    let value = unsafe { cu!(cuDeviceGetAttribute(out, name, device)) };
+    value.map(|value: i32| value.unsigned_abs() as usize)
 }
 
 fn describe(library: Library, ordinal: i32) -> Result<Cuda> {
     let device = translate("cuDeviceGet", device::get(ordinal))?;
     // SAFETY: the device came from the driver.
-    let memory = translate("cuDeviceTotalMem_v2", unsafe { device::total_mem(device) })?;
+    let memory = unsafe { cu!(cuDeviceTotalMem_v2(out, device)) }?;
     let name = translate("cuDeviceGetName", device::get_name(device))?;
     let attribute = |name| attribute(device, name);
     if attribute(Attribute::CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING)? == 0 {
@@ -87,11 +85,10 @@ fn describe(library: Library, ordinal: i32) -> Result<Cuda> {
         library,
         device,
         pages_on_demand,
-        integrated: attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
         enabled_peers: Default::default(),
         longest_pitch,
-        context: OnceLock::new(),
-        helpers: OnceLock::new(),
+        context: Default::default(),
+        helpers: Default::default(),
         spare_events: Default::default(),
     })
 }

@@ -5,6 +5,7 @@
 use std::ffi::{CStr, c_int};
 
 use cudarc::driver::{DriverError, sys};
+use once_cell::sync::OnceCell;
 
 use crate::{DriverCode, Error, Result};
 
@@ -14,8 +15,13 @@ const OLDEST_VERSION: c_int = 11040;
 const OUT_OF_MEMORY: c_int = 2;
 const STUB_LIBRARY: c_int = 34;
 
-/// Calls a function of cudarc's `sys`, and names it in the error.
+/// Calls a function of cudarc's `sys`, and names it in the error. If the first argument is `out`, the
+/// result is what the function writes there.
 macro_rules! cu {
+    ($function:ident(out $(, $argument:expr)* $(,)?)) => {{
+        let mut out = Default::default();
+        cu!($function(&raw mut out $(, $argument)*)).map(|()| out)
+    }};
     ($function:ident($($argument:expr),* $(,)?)) => {
         $crate::backends::cuda::library::check(
             stringify!($function),
@@ -34,36 +40,29 @@ pub(super) struct Library {
     pub(super) version: c_int,
 }
 
-/// The driver's library, found in the order in which cudarc looks, and never unloaded.
-fn shared_object() -> Result<&'static libloading::Library, String> {
-    static LOADED: std::sync::OnceLock<libloading::Library> = std::sync::OnceLock::new();
-    let name = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
-    // SAFETY: the CUDA driver's initialisers have no conditions.
-    let open = |name: &str| unsafe { libloading::Library::new(name) }.ok();
-    let load = || open("libcuda.so").or_else(|| open(name));
-    let library = LOADED.get().or_else(|| load().map(|new| LOADED.get_or_init(|| new)));
-    library.ok_or_else(|| format!("{name} could not be loaded"))
-}
-
 /// `F` must be the function's type.
 unsafe fn symbol<F: Copy>(name: &str) -> Result<F, String> {
+    /// The driver's library, found in the order in which cudarc looks.
+    static LOADED: OnceCell<libloading::Library> = OnceCell::new();
+    let file = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+    // SAFETY: the CUDA driver's initialisers have no conditions.
+    let open = |file: &str| unsafe { libloading::Library::new(file) };
+    let library = LOADED.get_or_try_init(|| open("libcuda.so").or_else(|_| open(file)));
+    let library = library.map_err(|_| format!("{file} could not be loaded"))?;
     // SAFETY: the caller gives the type, and the library is never unloaded.
-    let symbol = unsafe { shared_object()?.get::<F>(name) };
+    let symbol = unsafe { library.get::<F>(name) };
     symbol.map(|function| *function).map_err(|_| format!("the driver is too old: it has no {name}"))
 }
 
 impl Library {
     pub(super) fn start() -> Result<Self, String> {
-        let mut version = 0;
-        // SAFETY: each type is the one in `cuda.h`, and the calls write only `version`.
+        // SAFETY: each type is the one in `cuda.h`, and cudarc is called once the driver has started.
         unsafe {
             let status = symbol::<unsafe extern "C" fn(u32) -> c_int>("cuInit")?(0);
             if status != 0 {
                 return Err(describe("cuInit", status).to_string());
             }
-            symbol::<unsafe extern "C" fn(*mut c_int) -> c_int>("cuDriverGetVersion")?(
-                &raw mut version,
-            );
+            let version = cu!(cuDriverGetVersion(out)).map_err(|error| error.reason())?;
             if version < OLDEST_VERSION {
                 return Err(format!("the driver is too old: it gives {}", version_name(version)));
             }

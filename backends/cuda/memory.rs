@@ -1,61 +1,50 @@
 //! Allocating and freeing the three kinds of CUDA memory.
 
-use std::{ffi::c_void, ptr};
+use cudarc::driver::sys::{self, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED};
 
-use cudarc::driver::sys;
-
-use super::{Context, library::cu};
+use super::{Context, Cuda, discover::attribute, library::cu};
 use crate::{Error, Kind, Result, backends::memory_at, base::Memory};
 
-/// `free` must be the call that releases `address`.
-unsafe fn owned(
-    context: Context,
-    kind: Kind,
-    address: usize,
-    free: unsafe fn(usize) -> sys::CUresult,
-) -> Memory {
-    // SAFETY: the caller's condition, and it runs once.
-    memory_at(kind, address, move || _ = context.enter().map(|_entered| unsafe { free(address) }))
+impl Context {
+    /// Memory at an address. `free` runs when it is dropped, with this context current.
+    #[expect(clippy::cast_possible_truncation, reason = "unified addresses fit a pointer")]
+    pub(super) fn memory(
+        self,
+        kind: Kind,
+        address: sys::CUdeviceptr,
+        free: impl Fn(sys::CUdeviceptr) -> sys::CUresult + Send + Sync + 'static,
+    ) -> Memory {
+        memory_at(kind, address as usize, move || _ = self.enter().map(|_entered| free(address)))
+    }
 }
 
-pub(super) fn allocate(
-    context: Context,
-    kind: Kind,
-    len: usize,
-    integrated: bool,
-) -> Result<Memory> {
+pub(super) fn allocate(cuda: &Cuda, kind: Kind, len: usize) -> Result<Memory> {
+    let context = cuda.context()?;
     let _entered = context.enter()?;
     if kind == Kind::CudaPinned {
-        let mut host = ptr::null_mut();
         let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
-        // SAFETY: the call writes only the address.
-        unsafe { cu!(cuMemHostAlloc(&raw mut host, len, flags)) }?;
-        // SAFETY: that call frees what `cuMemHostAlloc` gave.
-        return Ok(unsafe {
-            owned(context, kind, host as usize, |at| sys::cuMemFreeHost(at as _))
-        });
+        // SAFETY: the context is current.
+        let host = unsafe { cu!(cuMemHostAlloc(out, len, flags)) }?;
+        // SAFETY: that call frees what `cuMemHostAlloc` gave, and runs once.
+        return Ok(context.memory(kind, host as _, |at| unsafe { sys::cuMemFreeHost(at as _) }));
     }
-    let mut address = 0;
-    if kind == Kind::CudaManaged {
+    let address = if kind == Kind::CudaManaged {
         // The driver would oversubscribe the card, which can hang it. An integrated GPU has no
         // card, and its figure leaves out the page cache, which the system gives up on demand.
-        let (mut free, mut total) = (0, 0);
-        // SAFETY: the call writes only the two sizes.
-        unsafe { cu!(cuMemGetInfo_v2(&raw mut free, &raw mut total)) }?;
-        if len > free && !integrated {
+        // SAFETY: the call writes only the free size and the total.
+        let free = unsafe { cu!(cuMemGetInfo_v2(out, &mut 0)) }?;
+        if len > free && attribute(cuda.device, CU_DEVICE_ATTRIBUTE_INTEGRATED)? == 0 {
             return Err(Error::out_of_memory(format!("the card has {free} bytes free")));
         }
         let flags = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
-        // SAFETY: the call writes only the address.
-        unsafe { cu!(cuMemAllocManaged(&raw mut address, len, flags)) }?;
+        // SAFETY: the context is current.
+        unsafe { cu!(cuMemAllocManaged(out, len, flags)) }?
     } else {
-        // SAFETY: the call writes only the address.
-        unsafe { cu!(cuMemAlloc_v2(&raw mut address, len)) }?;
-    }
-    #[expect(clippy::cast_possible_truncation, reason = "unified addresses fit a pointer")]
-    let address = address as usize;
-    // SAFETY: that call frees both device and managed memory.
-    Ok(unsafe { owned(context, kind, address, |at| sys::cuMemFree_v2(at as u64)) })
+        // SAFETY: the context is current.
+        unsafe { cu!(cuMemAlloc_v2(out, len)) }?
+    };
+    // SAFETY: that call frees both device and managed memory, and runs once.
+    Ok(context.memory(kind, address, |at| unsafe { sys::cuMemFree_v2(at) }))
 }
 
 /// The range must outlive the result.
@@ -63,14 +52,12 @@ pub(super) unsafe fn register(context: Context, address: usize, len: usize) -> R
     let _entered = context.enter()?;
     let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
     // SAFETY: the range is live, by the caller's condition.
-    unsafe { cu!(cuMemHostRegister_v2(address as *mut c_void, len, flags)) }?;
-    // SAFETY: that call undoes the one above.
-    let memory = unsafe {
-        owned(context, Kind::CudaPinned, address, |at| sys::cuMemHostUnregister(at as _))
-    };
-    let mut on_device = 0;
+    unsafe { cu!(cuMemHostRegister_v2(address as _, len, flags)) }?;
+    // SAFETY: that call undoes the one above, and runs once.
+    let unregister = |at| unsafe { sys::cuMemHostUnregister(at as _) };
+    let memory = context.memory(Kind::CudaPinned, address as _, unregister);
     // SAFETY: the range was registered above.
-    unsafe { cu!(cuMemHostGetDevicePointer_v2(&raw mut on_device, address as *mut c_void, 0)) }?;
+    let on_device: u64 = unsafe { cu!(cuMemHostGetDevicePointer_v2(out, address as _, 0)) }?;
     if on_device != address as u64 {
         return Err(Error::unsupported("the device sees registered memory at another address"));
     }

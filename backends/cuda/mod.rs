@@ -9,14 +9,12 @@ mod memory;
 #[cfg(unix)]
 mod shared;
 
-use std::{ptr, sync::OnceLock, time::Duration};
+use std::{ffi::CStr, sync::OnceLock, time::Duration};
 
-use cudarc::driver::{
-    result,
-    sys::{self, CUevent_flags::*},
-};
+use cudarc::driver::sys::{self, CUevent_flags::*, CUstream_flags::CU_STREAM_NON_BLOCKING};
 pub(super) use discover::discover;
-use library::{Library, cu, translate};
+use library::{Library, cu};
+use once_cell::sync::OnceCell;
 
 use crate::{
     Kind, Result,
@@ -30,13 +28,11 @@ pub(crate) struct Cuda {
     pub(crate) device: sys::CUdevice,
     /// Whether managed memory migrates on demand, which prefetch and advice need.
     pages_on_demand: bool,
-    /// Whether the device's memory is the system's RAM, as on Jetson.
-    integrated: bool,
     /// The contexts to which this library, and not the user, has enabled peer access.
     enabled_peers: Mutex<Vec<usize>>,
     longest_pitch: usize,
-    context: OnceLock<Context>,
-    helpers: OnceLock<Option<[usize; Helper::NAMES.len()]>>,
+    context: OnceCell<Context>,
+    helpers: OnceLock<Option<Vec<usize>>>,
     /// Untimed events, kept because making one costs as much as queueing a copy.
     spare_events: Mutex<Vec<usize>>,
 }
@@ -52,15 +48,14 @@ impl Context {
     /// Makes this the thread's current context.
     #[inline]
     pub(crate) fn enter(self) -> Result<Entered> {
-        let (ours, mut theirs) = (self.0 as sys::CUcontext, ptr::null_mut());
-        // SAFETY: a `Context` exists only once the driver is started, and is never released.
-        unsafe {
-            cu!(cuCtxGetCurrent(&raw mut theirs))?;
-            if theirs == ours {
-                return Ok(Entered(None));
-            }
-            cu!(cuCtxSetCurrent(ours))?;
+        let ours = self.0 as sys::CUcontext;
+        // SAFETY: a `Context` exists only once the driver is started.
+        let theirs = unsafe { cu!(cuCtxGetCurrent(out)) }?;
+        if theirs == ours {
+            return Ok(Entered(None));
         }
+        // SAFETY: the context is never released.
+        unsafe { cu!(cuCtxSetCurrent(ours)) }?;
         Ok(Entered(Some(theirs)))
     }
 }
@@ -78,13 +73,9 @@ impl Drop for Entered {
 impl Cuda {
     #[inline]
     pub(crate) fn context(&self) -> Result<Context> {
-        if let Some(context) = self.context.get() {
-            return Ok(*context);
-        }
-        let mut context = ptr::null_mut();
-        // SAFETY: the device came from the driver. Threads that race here get the same context.
-        unsafe { cu!(cuDevicePrimaryCtxRetain(&raw mut context, self.device)) }?;
-        Ok(*self.context.get_or_init(|| Context(context as usize)))
+        // SAFETY: the device came from the driver.
+        let retain = || unsafe { cu!(cuDevicePrimaryCtxRetain(out, self.device)) };
+        self.context.get_or_try_init(|| Ok(Context(retain()? as usize))).copied()
     }
 
     #[inline]
@@ -92,20 +83,14 @@ impl Cuda {
         self.context()?.enter()
     }
 
-    fn load_helpers(&self) -> Result<[usize; Helper::NAMES.len()]> {
+    fn load_helpers(&self) -> Result<Vec<usize>> {
         const PTX: &str = concat!(include_str!("../kernels/helpers.ptx"), "\0");
         let _entered = self.enter()?;
-        let mut module = ptr::null_mut();
         // SAFETY: the text ends in a NUL. The module is never unloaded.
-        unsafe { cu!(cuModuleLoadData(&raw mut module, PTX.as_ptr().cast())) }?;
-        let mut functions = [0; Helper::NAMES.len()];
-        for (slot, name) in functions.iter_mut().zip(Helper::NAMES) {
-            let mut function = ptr::null_mut();
-            // SAFETY: the module was loaded above.
-            unsafe { cu!(cuModuleGetFunction(&raw mut function, module, name.as_ptr())) }?;
-            *slot = function as usize;
-        }
-        Ok(functions)
+        let module = unsafe { cu!(cuModuleLoadData(out, PTX.as_ptr().cast())) }?;
+        // SAFETY: the module was loaded above.
+        let find = |name: &CStr| unsafe { cu!(cuModuleGetFunction(out, module, name.as_ptr())) };
+        Helper::NAMES.into_iter().map(|name| Ok(find(name)? as usize)).collect()
     }
 
     /// The context must be current, and the stream live.
@@ -114,7 +99,8 @@ impl Cuda {
         let flags = if timed { CU_EVENT_DEFAULT } else { CU_EVENT_DISABLE_TIMING };
         let event = match spare {
             Some(event) => event as sys::CUevent,
-            None => translate("cuEventCreate", result::event::create(flags))?,
+            // SAFETY: the context is current.
+            None => unsafe { cu!(cuEventCreate(out, flags as u32)) }?,
         };
         let fence = RawFence { handle: event as usize, value: 0, timed };
         // SAFETY: the event is ours alone, and the stream is live.
@@ -138,7 +124,7 @@ unsafe impl Driver for Cuda {
     }
 
     fn allocate(&self, kind: Kind, len: usize) -> Result<Memory> {
-        memory::allocate(self.context()?, kind, len, self.integrated)
+        memory::allocate(self, kind, len)
     }
 
     unsafe fn import(&self, address: usize, len: usize) -> Result<Memory> {
@@ -159,10 +145,8 @@ unsafe impl Driver for Cuda {
 
     fn create_stream(&self, _timed: bool) -> Result<RawStream> {
         let _entered = self.enter()?;
-        let stream = translate(
-            "cuStreamCreate",
-            result::stream::create(result::stream::StreamKind::NonBlocking),
-        )?;
+        // SAFETY: the context is current.
+        let stream = unsafe { cu!(cuStreamCreate(out, CU_STREAM_NON_BLOCKING as u32)) }?;
         Ok(RawStream(stream as usize))
     }
 
@@ -260,9 +244,7 @@ unsafe impl Driver for Cuda {
 
     fn reaches(&self, peer: &dyn Driver) -> bool {
         let Some(&Self { device, .. }) = peer.backend().downcast_ref() else { return false };
-        let mut offered = 0;
-        // SAFETY: both devices came from the driver, and the call writes only its answer.
-        let asked = unsafe { cu!(cuDeviceCanAccessPeer(&raw mut offered, self.device, device)) };
-        asked.is_ok() && offered != 0
+        // SAFETY: both devices came from the driver.
+        unsafe { cu!(cuDeviceCanAccessPeer(out, self.device, device)) }.is_ok_and(|can| can != 0)
     }
 }

@@ -5,15 +5,20 @@ use std::{
     ffi::{c_int, c_void},
     mem,
     os::fd::{AsRawFd, FromRawFd, OwnedFd},
-    ptr,
 };
 
-use cudarc::driver::sys::{self, CUmemAllocationHandleType as HandleType};
+use cudarc::driver::{
+    result::external_memory,
+    sys::{self, CUmemAllocationHandleType as HandleType},
+};
 
-use super::{Cuda, library::cu};
+use super::{
+    Cuda,
+    library::{cu, translate},
+};
 use crate::{
     Kind, Result,
-    backends::{descriptor::hand_over, memory_at},
+    backends::descriptor::hand_over,
     base::Memory,
     driver::{Description, Export},
 };
@@ -29,11 +34,6 @@ impl Drop for Physical {
         // SAFETY: the reference is ours, and is released once.
         unsafe { sys::cuMemRelease(self.0) };
     }
-}
-
-#[expect(clippy::cast_possible_truncation, reason = "unified addresses fit a pointer")]
-fn device_memory(address: u64, free: impl Fn() + Send + Sync + 'static) -> Memory {
-    memory_at(Kind::Cuda, address as usize, free)
 }
 
 impl Cuda {
@@ -54,13 +54,14 @@ impl Cuda {
             ..unsafe { mem::zeroed() }
         };
         let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-        let (mut unit, mut handle, mut descriptor): (usize, _, c_int) = (0, 0, -1);
+        let mut descriptor: c_int = -1;
         // SAFETY: the context is current, each call writes only its first argument, and the
         // descriptor is new.
         unsafe {
-            cu!(cuMemGetAllocationGranularity(&raw mut unit, &raw const properties, least))?;
+            let unit: usize =
+                cu!(cuMemGetAllocationGranularity(out, &raw const properties, least))?;
             let size = len.next_multiple_of(unit.max(1));
-            cu!(cuMemCreate(&raw mut handle, size, &raw const properties, 0))?;
+            let handle = cu!(cuMemCreate(out, size, &raw const properties, 0))?;
             let physical = Physical(handle);
             let memory = self.map_physical(&physical, size)?;
             cu!(cuMemExportToShareableHandle((&raw mut descriptor).cast(), handle, DESCRIPTOR, 0))?;
@@ -76,31 +77,29 @@ impl Cuda {
             // SAFETY: the context is current, and the rest is the caller's condition.
             return unsafe { self.attach_external(export) };
         }
-        let (mut handle, number) = (0, export.descriptor.as_raw_fd() as usize as *mut c_void);
+        let number = export.descriptor.as_raw_fd() as usize as *mut c_void;
         // SAFETY: the context is current. This call leaves the descriptor with us.
         unsafe {
-            cu!(cuMemImportFromShareableHandle(&raw mut handle, number, DESCRIPTOR))?;
+            let handle = cu!(cuMemImportFromShareableHandle(out, number, DESCRIPTOR))?;
             self.map_physical(&Physical(handle), export.description.size)
         }
     }
 
     /// The context must be current. The driver refuses a size that the memory does not have.
     unsafe fn map_physical(&self, physical: &Physical, size: usize) -> Result<Memory> {
-        let (context, mut address) = (self.context()?, 0);
+        let context = self.context()?;
         let access = sys::CUmemAccessDesc {
             location: self.location(),
             flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
         };
         // SAFETY: each call takes the range that the first one reserved, which is freed once.
         unsafe {
-            cu!(cuMemAddressReserve(&raw mut address, size, 0, 0, 0))?;
+            let address = cu!(cuMemAddressReserve(out, size, 0, 0, 0))?;
             cu!(cuMemMap(address, size, 0, physical.0, 0))
                 .inspect_err(|_| _ = sys::cuMemAddressFree(address, size))?;
-            let memory = device_memory(address, move || {
-                if let Ok(_entered) = context.enter() {
-                    sys::cuMemUnmap(address, size);
-                    sys::cuMemAddressFree(address, size);
-                }
+            let memory = context.memory(Kind::Cuda, address, move |at| {
+                sys::cuMemUnmap(at, size);
+                sys::cuMemAddressFree(at, size)
             });
             cu!(cuMemSetAccess(address, size, &raw const access, 1))?;
             Ok(memory)
@@ -119,23 +118,19 @@ impl Cuda {
             flags: if is_dedicated { sys::CUDA_EXTERNAL_MEMORY_DEDICATED } else { 0 },
             reserved: [0; 16],
         };
-        let whole =
-            sys::CUDA_EXTERNAL_MEMORY_BUFFER_DESC { offset: 0, size, flags: 0, reserved: [0; 16] };
-        let (mut external, mut address) = (ptr::null_mut(), 0);
         // SAFETY: the caller's conditions. The buffer is freed before its memory, and each once.
         unsafe {
-            hand_over(&export.descriptor, |descriptor| {
+            let external = hand_over(&export.descriptor, |descriptor| {
                 source.handle.fd = descriptor;
-                cu!(cuImportExternalMemory(&raw mut external, &raw const source))
-            })?;
-            cu!(cuExternalMemoryGetMappedBuffer(&raw mut address, external, &raw const whole))
-                .inspect_err(|_| _ = sys::cuDestroyExternalMemory(external))?;
-            let external = external as usize;
-            Ok(device_memory(address, move || {
-                if let Ok(_entered) = context.enter() {
-                    sys::cuMemFree_v2(address);
-                    sys::cuDestroyExternalMemory(external as sys::CUexternalMemory);
-                }
+                cu!(cuImportExternalMemory(out, &raw const source))
+            })? as usize;
+            let destroy = move || sys::cuDestroyExternalMemory(external as _);
+            let whole = external_memory::get_mapped_buffer(external as _, 0, size);
+            let address = translate("cuExternalMemoryGetMappedBuffer", whole)
+                .inspect_err(|_| _ = destroy())?;
+            Ok(context.memory(Kind::Cuda, address, move |at| {
+                sys::cuMemFree_v2(at);
+                destroy()
             }))
         }
     }

@@ -68,15 +68,15 @@ fn logged<T>(jit: impl FnOnce(u32, *mut JitOption, *mut *mut c_void) -> Result<T
 impl Cuda {
     /// A cubin must be one that NVRTC or the driver made.
     unsafe fn load_module(&self, image: Image) -> Result<Arc<dyn kernel::Module>> {
-        let (context, mut raw) = (self.context()?, ptr::null_mut());
+        let context = self.context()?;
         let _entered = context.enter()?;
         let start = match &image {
             Image::Ptx(text) => text.as_ptr().cast(),
             Image::Cubin(bytes) => bytes.as_ptr().cast(),
         };
         // SAFETY: the image is a whole cubin or ends in a NUL, and the options are in pairs.
-        logged(|count, options, values| unsafe {
-            cu!(cuModuleLoadDataEx(&raw mut raw, start, count, options, values))
+        let raw = logged(|count, options, values| unsafe {
+            cu!(cuModuleLoadDataEx(out, start, count, options, values))
         })?;
         Ok(Arc::new(Module { context, device: self.device, raw: raw as usize, image }))
     }
@@ -108,10 +108,7 @@ impl Compiler for Cuda {
         // SAFETY: the cubin is NVRTC's.
         match unsafe { self.load_module(image) } {
             Err(refusal @ Error::Build { .. }) if code.language == Language::Cuda => {
-                let mut driver = 0;
-                // SAFETY: the call writes only the number.
-                unsafe { cu!(cuDriverGetVersion(&raw mut driver)) }?;
-                Err(nvrtc::blame_versions(refusal, nvrtc::version()?, driver, is_ptx))
+                Err(nvrtc::blame_versions(refusal, nvrtc::version()?, self.library.version, is_ptx))
             }
             module => Ok(Build::new(module?, signatures, log)),
         }
@@ -159,15 +156,14 @@ impl kernel::Module for Module {
 
     fn function(self: Arc<Self>, name: &CStr) -> Result<(Arc<dyn kernel::Function>, Limits)> {
         use {OfDevice::*, OfFunction::*};
-        let (_entered, mut raw) = (self.context.enter()?, ptr::null_mut());
-        // SAFETY: the module is loaded, and the call writes only the function.
-        unsafe { cu!(cuModuleGetFunction(&raw mut raw, self.raw as _, name.as_ptr())) }?;
+        let _entered = self.context.enter()?;
+        // SAFETY: the module is loaded.
+        let raw = unsafe { cu!(cuModuleGetFunction(out, self.raw as _, name.as_ptr())) }?;
         let of_device = |name| attribute(self.device, name);
         let of_function = |name| {
-            let mut value = 0;
-            // SAFETY: the function is loaded, and the call writes only the value.
-            unsafe { cu!(cuFuncGetAttribute(&raw mut value, name, raw)) }
-                .map(|()| value.unsigned_abs() as usize)
+            // SAFETY: the function is loaded.
+            unsafe { cu!(cuFuncGetAttribute(out, name, raw)) }
+                .map(|it: i32| it.unsigned_abs() as usize)
         };
         let sides = |[x, y, z]: [OfDevice; 3]| -> Result<_> {
             Ok([of_device(x)?, of_device(y)?, of_device(z)?])

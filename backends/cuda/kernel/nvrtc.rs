@@ -6,15 +6,15 @@
 use std::{
     ffi::{CStr, CString, c_char, c_int, c_void},
     ptr,
-    sync::OnceLock,
 };
 
 use libloading::Library;
+use once_cell::sync::OnceCell;
 
 use super::toolkit;
 use crate::{
     DriverCode, Error, Result,
-    backends::cuda::library::version_name,
+    backends::{cuda::library::version_name, library_of},
     driver::kernel::{Code, c_string, refusal, with_advice},
 };
 
@@ -42,12 +42,11 @@ fn missing(what: &str) -> Error {
 
 /// `F` must be the function's type.
 unsafe fn symbol<F: Copy>(name: &str) -> Result<F> {
-    static LOADED: OnceLock<Library> = OnceLock::new();
+    static LOADED: OnceCell<Library> = OnceCell::new();
     // SAFETY: NVRTC's initialisers have no conditions.
     let load = || NAMES.iter().find_map(|name| unsafe { Library::new(*name) }.ok());
     // A failure is not cached, because its cause may be temporary.
-    let library = LOADED.get().or_else(|| load().map(|new| LOADED.get_or_init(|| new)));
-    let library = library.ok_or_else(|| missing(NAMES[0]))?;
+    let library = LOADED.get_or_try_init(|| load().ok_or_else(|| missing(NAMES[0])))?;
     // SAFETY: the caller gives the type, and the library is never unloaded.
     unsafe { library.get::<F>(name) }.map(|function| *function).map_err(|_| missing(name))
 }
@@ -150,7 +149,7 @@ pub(super) fn blame_versions(refusal: Error, nvrtc: c_int, driver: c_int, is_ptx
 fn toolkit_options() -> Result<Vec<CString>> {
     // SAFETY: the function is not called, and any function's address fits a pointer.
     let function = unsafe { symbol::<*const c_void>("nvrtcVersion") }?;
-    let folders = toolkit::include_folders(toolkit::library_of(function).as_deref());
+    let folders = toolkit::include_folders(library_of(function as usize).as_deref());
     let option = |folder: &std::path::PathBuf| {
         CString::new([b"-I", folder.as_os_str().as_encoded_bytes()].concat()).ok()
     };

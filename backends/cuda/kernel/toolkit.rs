@@ -1,4 +1,5 @@
 //! Where the CUDA toolkit's headers are. NVRTC does not look for them itself.
+#![forbid(unsafe_code)]
 
 use std::{
     env,
@@ -17,6 +18,7 @@ pub(super) fn include_folders(nvrtc: Option<&Path>) -> Vec<PathBuf> {
     let layouts = ["..", "../../cuda_runtime", &target, "../.."];
     let library = nvrtc.and_then(|path| path.canonicalize().ok());
     let beside = library.as_deref().and_then(Path::parent).into_iter();
+    // On Windows, the toolkit's installer sets `CUDA_PATH`.
     let named = ["CUDA_PATH", "CUDA_HOME"].into_iter().filter_map(env::var_os).map(PathBuf::from);
     let found = beside
         .flat_map(|folder| layouts.map(|layout| folder.join(layout)))
@@ -27,28 +29,6 @@ pub(super) fn include_folders(nvrtc: Option<&Path>) -> Vec<PathBuf> {
     // CUDA 13 keeps the C++ libraries, such as `cuda/std`, in a folder of their own.
     let both = found.into_iter().flat_map(|folder| [folder.join("cccl"), folder]);
     both.filter(|folder| folder.is_dir()).collect()
-}
-
-/// The file of the loaded library that holds `function`.
-#[cfg(unix)]
-pub(super) fn library_of(function: *const std::ffi::c_void) -> Option<PathBuf> {
-    use std::{
-        ffi::{CStr, OsStr},
-        os::unix::ffi::OsStrExt,
-    };
-    // SAFETY: the struct holds only pointers, which may be null. `dladdr` does not read through the
-    // address, and the name that it gives is copied at once.
-    unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        (libc::dladdr(function, &raw mut info) != 0 && !info.dli_fname.is_null())
-            .then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into())
-    }
-}
-
-/// On Windows, the toolkit's installer sets `CUDA_PATH`.
-#[cfg(not(unix))]
-pub(super) fn library_of(_: *const std::ffi::c_void) -> Option<PathBuf> {
-    None
 }
 
 #[cfg(test)]
