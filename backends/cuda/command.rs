@@ -31,18 +31,10 @@ impl Cuda {
             match command {
                 Command::Marker | Command::Publish { .. } | Command::Unmap { .. } => Ok(()),
                 Command::Await(fence) => cu!(cuStreamWaitEvent(stream, fence.handle as _, 0)),
-                Command::Copy { dst, src, len } => match (dst.kind, src.kind) {
-                    (Kind::Cuda | Kind::CudaManaged, Kind::Host | Kind::CudaPinned) => {
-                        cu!(cuMemcpyHtoDAsync_v2(address(dst), src.pointer(), len, stream))
-                    }
-                    (Kind::Host | Kind::CudaPinned, Kind::Cuda | Kind::CudaManaged) => {
-                        cu!(cuMemcpyDtoHAsync_v2(dst.pointer(), address(src), len, stream))
-                    }
-                    (Kind::Cuda | Kind::CudaManaged, Kind::Cuda | Kind::CudaManaged) => {
-                        cu!(cuMemcpyDtoDAsync_v2(address(dst), address(src), len, stream))
-                    }
-                    _ => cu!(cuMemcpyAsync(address(dst), address(src), len, stream)),
-                },
+                // With unified addresses, the driver knows what memory each end is.
+                Command::Copy { dst, src, len } => {
+                    cu!(cuMemcpyAsync(address(dst), address(src), len, stream))
+                }
                 Command::CopyRows { dst, src, width, rows } => {
                     cu!(cuMemcpy2DAsync_v2(&rows_of(dst, src, width, rows), stream))
                 }
