@@ -1,6 +1,6 @@
 //! Questions about other libraries' streams, events and addresses.
 
-use cudarc::driver::CudaStream;
+use cudarc::driver::{CudaEvent, CudaStream};
 
 pub(crate) use super::library::translate;
 use super::{Context, library::cu};
@@ -9,10 +9,24 @@ use crate::{Result, driver::RawStream};
 /// The default stream, which waits for all blocking streams of its context.
 pub(crate) const LEGACY_STREAM: RawStream = RawStream(0);
 
-/// The context must be current, and the event and the stream live.
-pub(crate) unsafe fn record(event: usize, stream: RawStream) -> Result<()> {
-    // SAFETY: the caller's conditions.
-    unsafe { cu!(cuEventRecord(event as _, stream.0 as _)) }
+/// What a stream does with one of cudarc's events.
+pub(crate) enum Exchange {
+    Await,
+    Record,
+}
+
+impl Exchange {
+    /// The stream must be a live one of CUDA's, and its context current.
+    pub(crate) unsafe fn put(self, event: &CudaEvent, stream: RawStream) -> Result<()> {
+        let (event, stream) = (event.cu_event(), stream.0 as _);
+        // SAFETY: the caller's conditions, and neither call needs the event once it has returned.
+        unsafe {
+            match self {
+                Self::Await => cu!(cuStreamWaitEvent(stream, event, 0)),
+                Self::Record => cu!(cuEventRecord(event, stream)),
+            }
+        }
+    }
 }
 
 impl Context {

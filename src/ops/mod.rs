@@ -6,6 +6,7 @@
 mod aperture;
 #[cfg(feature = "ndarray")]
 pub(crate) mod array;
+mod barrier;
 mod collect;
 mod copy;
 mod direct;
@@ -31,6 +32,7 @@ pub(crate) mod shared;
 mod staged;
 mod work;
 
+pub(crate) use barrier::Barrier;
 pub(crate) use copy::Transfer;
 pub(crate) use endpoint::Endpoint;
 pub(crate) use file::{CheckedFile, Conversion, FileSync, FileTransfer};

@@ -48,6 +48,12 @@ impl Event {
         self.outcome.times.get().copied()
     }
 
+    /// Waits until the operation is on its stream or over, and returns its error if it was refused.
+    #[allow(dead_code, reason = "only some backends meet users' streams")]
+    pub(crate) fn wait_until_submitted(&self) -> Result<()> {
+        self.point.timeline.wait_until_started(self.point.number).and_then(|_| self.result())
+    }
+
     fn result(&self) -> Result<()> {
         let SyncPoint { timeline, number } = &self.point;
         match self.outcome.error.get() {

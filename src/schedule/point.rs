@@ -59,12 +59,6 @@ impl SyncPoint {
         self.timeline.wait(self.number, WaitPolicy::Eager)
     }
 
-    /// Waits until the operation is on its stream or over.
-    #[allow(dead_code, reason = "only some backends meet users' streams")]
-    pub(crate) fn wait_until_submitted(&self) -> Result<()> {
-        self.timeline.wait_until_started(self.number).map(drop)
-    }
-
     pub(crate) fn poll(&self) -> Result<bool> {
         self.timeline.poll(self.number)
     }

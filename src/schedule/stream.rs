@@ -46,12 +46,6 @@ impl Connection {
         let owner = Arc::new(Owner(self.shared_driver(), raw, Generation::current()));
         Ok(Stream { connection: self.clone(), raw, owner, is_reused: !timed })
     }
-
-    /// [`Stream::drain`] for a user's stream, which must be a live one of this driver.
-    #[allow(dead_code, reason = "only some backends meet users' streams")]
-    pub(crate) unsafe fn drain(self: &Arc<Self>, raw: RawStream) -> Result<()> {
-        Stream { connection: self.clone(), raw, owner: Arc::new(()), is_reused: false }.drain()
-    }
 }
 
 impl Timeline {

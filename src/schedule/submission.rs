@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use super::{
     Fence, Resources, Stream, SyncPoint, Timeline, callbacks, timeline::State, timing::Timing,
 };
-use crate::{Result, base::sync::atomic::Ordering};
+use crate::{Result, base::sync::atomic::Ordering, driver::RawStream};
 
 /// Past this many operations on the stream, a driver's own queue may fill up and block its caller.
 pub(super) const MAX_STREAM_DEPTH: u64 = 512;
@@ -46,8 +46,8 @@ impl Timeline {
     }
 
     /// Takes the stream now, which the first operation would otherwise do.
-    pub(crate) fn take_stream(&self) -> Result<()> {
-        self.open_stream(&mut self.state.lock()).map(drop)
+    pub(crate) fn take_stream(&self) -> Result<RawStream> {
+        self.open_stream(&mut self.state.lock()).map(|stream| stream.raw)
     }
 
     pub(super) fn open_stream(&self, state: &mut State) -> Result<Arc<Stream>> {

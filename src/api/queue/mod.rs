@@ -15,11 +15,10 @@ pub use download::Download;
 
 use crate::{
     Advice, Domain, Event, MemoryHandle, Result, Side,
-    access::{Claims, Dependencies},
+    access::Dependencies,
     base::ALIGNMENT,
-    ops::{Cleared, Endpoint, HintKind, Transfer, Work},
-    schedule::Timeline,
-    schedule::{Connection, Cost, Placement, Recorder},
+    ops::{Barrier, Endpoint, HintKind, Transfer, Work},
+    schedule::{Cost, Placement, Timeline},
 };
 
 /// Runs operations in order, beside the caller and beside other queues.
@@ -92,7 +91,9 @@ impl Queue {
         };
         if timeline.adopted && !stays_on_stream() {
             // The host's part must follow the user's own work on the stream too.
-            timeline.submit(Barrier, Dependencies::new()).map_err(|error| work.with_site(error))?;
+            timeline
+                .submit(Barrier::default(), Dependencies::new())
+                .map_err(|error| work.with_site(error))?;
         }
         timeline.submit(work, after)
     }
@@ -199,7 +200,7 @@ impl Queue {
         if !event.point.is_done() && !Arc::ptr_eq(&event.point.timeline, &self.timeline) {
             let after = Dependencies::from_iter([event.point.clone()]);
             self.timeline
-                .submit(Barrier, after)
+                .submit(Barrier::default(), after)
                 .map_err(|error| self.domain.with_site("wait_for", error))?;
         }
         Ok(())
@@ -220,30 +221,5 @@ impl Drop for Queue {
 impl fmt::Debug for Queue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Queue").field(&self.domain).finish()
-    }
-}
-
-/// Nothing but its dependencies.
-struct Barrier;
-
-impl Work for Barrier {
-    fn claims(&self) -> Claims<'_> {
-        Claims::new()
-    }
-
-    fn placement(&self, connection: &Connection) -> Placement {
-        if connection.info().is_host() {
-            Placement::Caller
-        } else {
-            Placement::Stream(Cost::Small, None)
-        }
-    }
-
-    fn submit(&self, _: Cleared<'_>, _: &mut Recorder<'_>) -> Result<()> {
-        Ok(())
-    }
-
-    fn run(&self, _: Cleared<'_>) -> Result<()> {
-        Ok(())
     }
 }

@@ -8,10 +8,11 @@ use cudarc::driver::{
     sys::CUdeviceptr,
 };
 
-use super::{order::Point, stream::Stream};
+use super::stream::{Stream, place};
 use crate::{
     Buffer, MemoryHandle, Result,
     access::{Dependencies, Loan, Piece},
+    ops::Barrier,
 };
 
 struct Lent<'a> {
@@ -32,7 +33,7 @@ impl<'a> Lent<'a> {
                 return Ok(Self { piece, stream, pointer: 0, open: None });
             }
             let loan = Loan { range: piece.span(), writable, timeline };
-            Point::on(piece, writable).place(&loan.timeline)?;
+            place(Barrier::on(piece, writable), &loan.timeline)?;
             piece.allocation.open_loan(loan.clone());
             let pointer = piece.place(0).address() as CUdeviceptr;
             Ok(Self { piece, stream, pointer, open: Some(loan) })
@@ -58,7 +59,7 @@ impl Drop for Lent<'_> {
             return;
         }
         allocation.close_loan(&loan);
-        let closing = Point::on(self.piece, loan.writable);
+        let closing = Barrier::on(self.piece, loan.writable);
         // This fails only once the device is lost, which every later access reports.
         if loan.timeline.submit(closing, Dependencies::new()).is_err() {
             allocation.open_loan(loan);

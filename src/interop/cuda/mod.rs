@@ -19,7 +19,6 @@
 //! [`Event::to_cudarc`]: crate::Event::to_cudarc
 
 mod guard;
-pub(super) mod order;
 mod slice;
 pub(super) mod stream;
 
@@ -37,7 +36,7 @@ use crate::{
 impl Domain {
     /// The `cuda` domain of the device whose primary context this is.
     pub fn from_cudarc(context: &CudaContext) -> Result<Domain> {
-        domain_of("from_cudarc", context)
+        within("from_cudarc", context, |domain| Ok(domain.clone()))
     }
 }
 
@@ -63,10 +62,17 @@ pub(super) fn numbered(ordinal: usize) -> Result<Domain> {
     }
 }
 
-fn domain_of(operation: &'static str, context: &CudaContext) -> Result<Domain> {
+/// Runs `body` with the domain of cudarc's context, and names `operation` in any error.
+///
+/// The context is current meanwhile, since cudarc's safe layer would otherwise leave it so.
+fn within<T>(
+    operation: &'static str,
+    context: &CudaContext,
+    body: impl FnOnce(&Domain) -> Result<T>,
+) -> Result<T> {
     let domain = numbered(context.ordinal())?;
-    check_context(&domain, context).map_err(|error| domain.with_site(operation, error))?;
-    Ok(domain)
+    let entered = check_context(&domain, context).and_then(Context::enter);
+    entered.and_then(|_entered| body(&domain)).map_err(|error| domain.with_site(operation, error))
 }
 
 fn check_context(domain: &Domain, theirs: &CudaContext) -> Result<Context> {
@@ -86,7 +92,6 @@ pub(super) fn driver_of(domain: &Domain) -> Result<&Cuda> {
     domain.device().connection.driver().backend().downcast_ref().ok_or_else(other)
 }
 
-/// Enter this round every call to cudarc's safe layer, which would leave its context current.
 pub(super) fn context_of(domain: &Domain) -> Result<Context> {
     let cuda = driver_of(domain)?;
     domain.device().connection.check().and_then(|()| cuda.context())

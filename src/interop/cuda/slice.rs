@@ -12,8 +12,14 @@ use cudarc::driver::{
     sys::CUdeviceptr,
 };
 
-use super::{domain_of, order::Point, stream::Stream};
-use crate::{Buffer, Error, Result, backends::cuda::foreign::translate, interop::foreign::Foreign};
+use super::{
+    stream::{Stream, place},
+    within,
+};
+use crate::{
+    Buffer, Error, Result, backends::cuda::foreign::translate, interop::foreign::Foreign,
+    ops::Barrier,
+};
 
 mod sealed {
     /// Anybody can implement `DevicePtr`, with any pointer. Only cudarc's own types are trusted.
@@ -61,20 +67,14 @@ fn with_buffer<'a, T: Pod, R>(
     borrow: impl FnOnce() -> Result<Borrowed<'a>>,
     transfer: impl FnOnce(Buffer<T>) -> Result<R>,
 ) -> Result<R> {
-    let domain = &domain_of(operation, stream.context())?;
-    let run = || {
-        let stream = Stream::new(domain, stream)?;
-        let _entered = stream.context.enter()?;
-        let slice = borrow()?;
-        // SAFETY: the stream is live and of this context. Once it is empty, the memory is free for
-        // the access that was borrowed, and the buffer ends with the transfer.
-        let memory = unsafe {
-            domain.device().connection.drain(stream.raw())?;
-            Foreign::at(domain, slice.address, slice.bytes, ())
-        };
+    within(operation, stream.context(), |domain| {
+        let (stream, slice) = (Stream::new(domain, stream)?, borrow()?);
+        stream.new_timeline().drain_adopted()?;
+        // SAFETY: the stream is empty, so the memory is free for the access that was borrowed, and
+        // the buffer ends with the transfer.
+        let memory = unsafe { Foreign::at(domain, slice.address, slice.bytes, ()) };
         transfer(Buffer::from_handle(memory.into_handle()).map_err(|(error, _)| error)?)
-    };
-    run().map_err(|error| domain.with_site(operation, error))
+    })
 }
 
 /// memdom's downloads, for a `CudaSlice` or a view that stays cudarc's.
@@ -162,30 +162,25 @@ impl<T: Pod> Buffer<T> {
     #[expect(clippy::result_large_err, reason = "the slice comes back")]
     pub fn from_cudarc(mut slice: CudaSlice<T>) -> Result<Self, (Error, CudaSlice<T>)> {
         let theirs = slice.stream().clone();
-        let domain = match domain_of("from_cudarc", theirs.context()) {
-            Ok(domain) => domain,
-            Err(error) => return Err((error, slice)),
-        };
         // The buffer gets the slice last, so that it can come back until then.
         let owner = Arc::new(OnceLock::new());
-        let take = |slice: &mut CudaSlice<T>| {
-            let stream = Stream::new(&domain, &theirs)?;
-            let _entered = stream.context.enter()?;
-            let borrowed = Borrowed::exclusive(slice, &theirs)?;
-            // SAFETY: the context was checked, the owner will have the memory, and the point
+        let taken = within("from_cudarc", theirs.context(), |domain| {
+            let stream = Stream::new(domain, &theirs)?;
+            let borrowed = Borrowed::exclusive(&mut slice, &theirs)?;
+            // SAFETY: the context was checked, the owner will have the memory, and the barrier
             // puts all of cudarc's work on it before ours.
             let memory =
-                unsafe { Foreign::at(&domain, borrowed.address, borrowed.bytes, owner.clone()) };
+                unsafe { Foreign::at(domain, borrowed.address, borrowed.bytes, owner.clone()) };
             let buffer = Self::from_handle(memory.into_handle()).map_err(|(error, _)| error)?;
-            Point::on(buffer.as_handle().piece(), true).place(&stream.timeline())?;
+            place(Barrier::on(buffer.as_handle().piece(), true), &stream.timeline())?;
             Ok((buffer, stream))
-        };
-        match take(&mut slice) {
+        });
+        match taken {
             Ok((buffer, stream)) => {
                 owner.get_or_init(|| stream.keep(slice));
                 Ok(buffer)
             }
-            Err(error) => Err((domain.with_site("from_cudarc", error), slice)),
+            Err(error) => Err((error, slice)),
         }
     }
 }

@@ -13,8 +13,11 @@ use super::Exported;
 use crate::{
     Domain, Error, Kind, MemoryHandle, Result,
     access::{Access, Allocation, Claim, Claims, Dependencies},
-    interop::cuda::{context_of, driver_of, numbered, order::Point, stream::Stream},
-    ops::{Cleared, Work},
+    interop::cuda::{
+        context_of, driver_of, numbered,
+        stream::{Stream, place},
+    },
+    ops::{Barrier, Cleared, Work},
 };
 
 pub(super) fn device_of(domain: &Domain) -> Result<Option<DLDevice>> {
@@ -56,7 +59,7 @@ pub(super) fn domain_of(device: DLDevice, address: usize, len: usize) -> Result<
 /// Puts every use of the handle behind what is now on the legacy stream.
 pub(super) fn follow_producer(handle: &MemoryHandle) -> Result<()> {
     if !context_of(handle.domain())?.legacy_stream_is_idle() {
-        Point::on(handle.piece(), true).place(&Stream::legacy(handle.domain())?.timeline())?;
+        place(Barrier::on(handle.piece(), true), &Stream::legacy(handle.domain())?.timeline())?;
     }
     Ok(())
 }
