@@ -22,7 +22,7 @@ use releases::Releases;
 use rings::Rings;
 pub(crate) use rings::{Reservation, Ring};
 pub(crate) use shared_scratch::SharedScratch;
-pub(crate) use sharing::uuid_text;
+pub(crate) use sharing::{Genuine, uuid_text};
 pub use tuning::Tuning;
 use upload_trials::UploadTrials;
 

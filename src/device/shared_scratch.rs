@@ -2,6 +2,7 @@
 //!
 //! Each buffer counts as plain scratch memory of one of the two devices. Making one takes longer
 //! than a copy through it, so idle ones are kept until a device needs the room.
+#![forbid(unsafe_code)]
 
 use std::sync::Arc;
 
@@ -66,8 +67,7 @@ impl SharedScratch {
         let payer = payer().ok_or_else(|| Error::out_of_memory("the staging memory is taken"))?;
         let [exporter, importer] = roles;
         let (first, export) = exporter.export(0, len)?;
-        // SAFETY: the driver has just described its own descriptor.
-        let second = unsafe { importer.attach(0, &export) }?;
+        let second = importer.attach(0, &export)?;
         let view = |role: usize, memory| {
             let counted = if role == payer { export.description.size } else { 0 };
             roles[role].plain_scratch.adopt(memory, counted)

@@ -7,6 +7,25 @@ use crate::{
     driver::{Description, Export, Uuid},
 };
 
+/// An export whose description is its descriptor's own, or else the driver can tell that it is not.
+pub(crate) struct Genuine(Export);
+
+#[cfg(unix)]
+impl Genuine {
+    /// The export must be as [`Genuine`] says.
+    pub(crate) unsafe fn new(export: Export) -> Self {
+        Self(export)
+    }
+}
+
+impl std::ops::Deref for Genuine {
+    type Target = Export;
+
+    fn deref(&self) -> &Export {
+        &self.0
+    }
+}
+
 /// The usual text form of a UUID.
 pub(crate) fn uuid_text(uuid: Uuid) -> String {
     let hex = format!("{:032x}", u128::from_be_bytes(uuid));
@@ -20,7 +39,7 @@ impl Device {
         &self,
         slot: usize,
         len: usize,
-    ) -> Result<(super::pool::Lease, Export, bool)> {
+    ) -> Result<(super::pool::Lease, Genuine, bool)> {
         let super::Slot { info, pool, .. } = &self.slots[slot];
         if !info.exports {
             return Err(Error::unsupported(format!("this {} memory cannot be shared", info.kind)));
@@ -29,7 +48,7 @@ impl Device {
         }
         let allocate = || {
             pool.check_room_for(len)?;
-            let (memory, export) = self.export(slot, len.max(1))?;
+            let (memory, export) = self.export(slot, len)?;
             let zeroed = memory.zeroed;
             Ok((pool.adopt(memory, export.description.size)?, export, zeroed))
         };
@@ -39,15 +58,16 @@ impl Device {
         }
     }
 
-    pub(super) fn export(&self, slot: usize, len: usize) -> Result<(Memory, Export)> {
+    pub(super) fn export(&self, slot: usize, len: usize) -> Result<(Memory, Genuine)> {
         let (connection, kind) = (&self.connection, self.slots[slot].info.kind);
         connection.check()?;
-        connection.watch(connection.driver().allocate_shared(kind, len))
+        let (memory, mut export) =
+            connection.watch(connection.driver().allocate_shared(kind, len.max(1)))?;
+        export.description.len = len;
+        Ok((memory, Genuine(export)))
     }
 
-    /// # Safety
-    /// The description is the descriptor's own, or else the driver can tell that it is not.
-    pub(crate) unsafe fn attach(&self, slot: usize, export: &Export) -> Result<Memory> {
+    pub(crate) fn attach(&self, slot: usize, export: &Genuine) -> Result<Memory> {
         self.connection.check()?;
         self.check_attachable(slot, export)?;
         let (kind, Description { kind: maker, size, .. }) =
@@ -59,7 +79,7 @@ impl Device {
             if maker == kind { Error::invalid(reason) } else { Error::unsupported(reason) }
         };
         self.connection.open()?;
-        // SAFETY: the checks have passed, and the rest is the caller's condition.
+        // SAFETY: the checks have passed, and the export is genuine.
         let attached = unsafe { self.connection.driver().attach(kind, export) };
         self.connection.watch(attached).map_err(explain)
     }

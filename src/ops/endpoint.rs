@@ -149,7 +149,7 @@ impl<'a> Endpoint<'a> {
     pub(super) fn location(&self) -> Location<'_> {
         match &self.backing {
             Backing::Handle(of) => Location {
-                is_shareable: of.is_shareable,
+                is_shareable: of.export.is_some(),
                 ..Location::new(&of.domain, of.place.add(self.offset))
             },
             Backing::Scratch(domain, scratch) => Location::new(domain, scratch.place()),

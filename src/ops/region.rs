@@ -19,7 +19,7 @@ pub(super) struct Location<'a> {
     pub(super) info: &'a KindInfo,
     /// It is RAM that somebody takes back when the call returns.
     pub(super) is_lent: bool,
-    /// See [`Allocation::is_shareable`](crate::access::Allocation::is_shareable).
+    /// See [`Allocation::export`](crate::access::Allocation::export).
     pub(super) is_shareable: bool,
 }
 

@@ -3,8 +3,6 @@
 use std::sync::Arc;
 
 use super::Allocation;
-#[cfg(unix)]
-use super::AtomicBool;
 use crate::{
     Domain,
     base::{ALIGNMENT, Memory, leaks},
@@ -29,25 +27,6 @@ impl Allocation {
         let allocation = Self::new(domain, None, (memory.place, len, ALIGNMENT), 0..0);
         allocation.adopted.store(Some(Box::new(memory)));
         allocation
-    }
-
-    /// As [`Allocation::adopt`], for memory that others can attach to.
-    #[cfg(unix)]
-    pub(crate) fn adopt_shareable(domain: &Domain, memory: Memory, len: usize) -> Arc<Self> {
-        let mut allocation = Self::adopt(domain, memory, len);
-        let new = Arc::get_mut(&mut allocation).expect("the allocation is new");
-        (new.is_shareable, new.is_external) = (true, AtomicBool::new(true));
-        allocation
-    }
-
-    /// A clone of the owner of adopted memory, if that is an `O`. The caller holds the only piece,
-    /// exclusively.
-    #[cfg(unix)]
-    pub(crate) fn owner<O: Clone + 'static>(&self) -> Option<O> {
-        let adopted = self.adopted.take();
-        let owner = adopted.as_ref().and_then(|memory| memory.owner.downcast_ref().cloned());
-        self.adopted.store(adopted);
-        owner
     }
 
     /// Takes back adopted memory whose owner is an `O`. The caller holds the only piece, has passed

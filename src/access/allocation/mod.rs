@@ -52,8 +52,8 @@ pub(crate) struct Allocation {
     pub(crate) is_external: AtomicBool,
     /// It may be a map of a file, and nobody has promised that other queued work leaves that alone.
     pub(crate) may_be_aliased: AtomicBool,
-    /// Other APIs or processes can attach to it. Its driver neither maps it nor shows it to peers.
-    pub(crate) is_shareable: bool,
+    /// Others can attach to it by this. Its driver then neither maps it nor shows it to peers.
+    pub(crate) export: Option<Arc<crate::device::Genuine>>,
     block: AtomicCell<Option<Block>>,
     /// In place of a block: somebody else's memory, which dropping gives back to them.
     adopted: AtomicCell<Option<Box<Memory>>>,
@@ -85,7 +85,7 @@ impl Allocation {
             attention: AtomicU8::new(if stale.is_empty() { 0 } else { STATE_PENDING }),
             is_external: AtomicBool::new(false),
             may_be_aliased: AtomicBool::new(false),
-            is_shareable: false,
+            export: None,
             block: AtomicCell::new(block),
             adopted: AtomicCell::new(None),
             stale,

@@ -12,24 +12,46 @@ use crate::{
     Domain, Error, MemoryHandle, Result,
     access::{Access, Allocation, Piece, gate},
     base::Memory,
-    device::pool::Lease,
+    device::{Genuine, pool::Lease},
     driver::{Description, Export},
     ops::zero_now,
 };
 
-/// The owner of a shareable handle's memory.
-#[derive(Clone)]
-struct Holder {
-    export: Arc<Export>,
+/// The right to a handle over `len` bytes of a domain's memory, which others use only as
+/// [`MemoryHandle::share`] allows.
+struct Holder<'a> {
+    domain: &'a Domain,
     memory: Arc<Lease>,
+    len: usize,
+    export: Arc<Genuine>,
 }
 
-impl Holder {
-    /// The memory must be of `domain`, and have `len` bytes that others use only as
-    /// [`MemoryHandle::share`] allows.
-    unsafe fn into_handle(self, domain: &Domain, len: usize) -> MemoryHandle {
-        let memory = Memory { place: self.memory.place(), zeroed: false, owner: Box::new(self) };
-        let allocation = Allocation::adopt_shareable(domain, memory, len);
+impl<'a> Holder<'a> {
+    fn create(domain: &'a Domain, len: usize) -> Result<Self> {
+        let (memory, export, zeroed) = domain.device().allocate_shared(domain.slot, len)?;
+        let (size, memory, export) = (export.description.size, Arc::new(memory), Arc::new(export));
+        if !zeroed {
+            // Other holders can reach the padding too.
+            let whole = Self { domain, memory: memory.clone(), len: size, export: export.clone() };
+            zero_now(&whole.into_handle().piece().allocation, 0..size)?;
+        }
+        Ok(Self { domain, memory, len, export })
+    }
+
+    /// The conditions of [`MemoryHandle::share`] must hold.
+    unsafe fn attach(domain: &'a Domain, export: Arc<Genuine>, is_counted: bool) -> Result<Self> {
+        let Description { len, size, .. } = export.description;
+        let memory = domain.device().attach(domain.slot, &export)?;
+        let memory = domain.slot().pool.adopt(memory, if is_counted { size } else { 0 })?;
+        Ok(Self { domain, memory: Arc::new(memory), len, export })
+    }
+
+    fn into_handle(self) -> MemoryHandle {
+        let Self { domain, memory, len, export } = self;
+        let memory = Memory { place: memory.place(), zeroed: false, owner: Box::new(memory) };
+        let mut allocation = Allocation::adopt(domain, memory, len);
+        let new = Arc::get_mut(&mut allocation).expect("the allocation is new");
+        (new.export, new.is_external) = (Some(export), true.into());
         MemoryHandle::from_piece(Piece { allocation, offset: 0, len })
     }
 }
@@ -45,23 +67,8 @@ impl Domain {
     /// is much slower than [`Domain::create`]. CUDA rounds it up to 2 MiB, and the handle keeps a
     /// file descriptor or two open. Put many small things in one.
     pub fn create_shared(&self, len: usize) -> Result<MemoryHandle> {
-        let create = || {
-            let (memory, mut export, zeroed) = self.device().allocate_shared(self.slot, len)?;
-            let size = export.description.size;
-            export.description.len = len;
-            let holder = Holder { export: Arc::new(export), memory: Arc::new(memory) };
-            // SAFETY: the memory is new, and has `size` bytes. The first handle is gone before the
-            // second is made.
-            unsafe {
-                if !zeroed {
-                    // Other holders can reach the padding too.
-                    let whole = holder.clone().into_handle(self, size);
-                    zero_now(&whole.piece().allocation, 0..size)?;
-                }
-                Ok(holder.into_handle(self, len))
-            }
-        };
-        create().map_err(|error: Error| error.at("create_shared", self.name(), Some(len)))
+        let handle = Holder::create(self, len).map(Holder::into_handle);
+        handle.map_err(|error| error.at("create_shared", self.name(), Some(len)))
     }
 
     /// A handle over shared memory, without a copy. The memory may come from another API of this
@@ -80,19 +87,9 @@ impl Domain {
     pub unsafe fn attach(&self, shared: Shared) -> Result<MemoryHandle> {
         let len = shared.len();
         // SAFETY: the caller's conditions.
-        unsafe { self.attach_export(Arc::new(shared.0), false) }
+        unsafe { Holder::attach(self, Arc::new(Genuine::new(shared.0)), false) }
+            .map(Holder::into_handle)
             .map_err(|error| error.at("attach", self.name(), Some(len)))
-    }
-
-    /// The conditions of [`Domain::attach`] apply.
-    unsafe fn attach_export(&self, export: Arc<Export>, is_counted: bool) -> Result<MemoryHandle> {
-        let Description { len, size, .. } = export.description;
-        // SAFETY: the caller's conditions, and a description's `len` is within its size.
-        unsafe {
-            let memory = self.device().attach(self.slot, &export)?;
-            let memory = self.slot().pool.adopt(memory, if is_counted { size } else { 0 })?;
-            Ok(Holder { export, memory: Arc::new(memory) }.into_handle(self, len))
-        }
     }
 }
 
@@ -135,18 +132,19 @@ impl MemoryHandle {
     /// Moves shareable memory to `domain` without a copy, and returns whether that could be done.
     pub(crate) fn move_by_attaching(&mut self, domain: &Domain) -> bool {
         // SAFETY: the new handle takes this one's place, so the holders and their turns are as
-        // they were. The export has been attached to, or came from its driver.
-        let attach = |export| unsafe { domain.attach_export(export, true) };
-        self.piece().allocation.is_shareable
-            && self.settled_export().and_then(attach).map(|moved| *self = moved).is_ok()
+        // they were.
+        let attach = |export| unsafe { Holder::attach(domain, export, true) };
+        self.piece().allocation.export.is_some()
+            && self.settled_export().and_then(attach).map(|it| *self = it.into_handle()).is_ok()
     }
 
     /// The export of a whole and unspoiled handle, once its queued work has ended.
-    fn settled_export(&mut self) -> Result<Arc<Export>> {
+    fn settled_export(&mut self) -> Result<Arc<Genuine>> {
         let piece = self.piece_mut();
-        if !piece.allocation.is_shareable {
+        let Some(export) = piece.allocation.export.clone() else {
             return Err(Error::invalid("only memory from `create_shared` can be shared"));
-        } else if piece.allocation.is_split() || piece.len != piece.allocation.capacity {
+        };
+        if piece.allocation.is_split() || piece.len != piece.allocation.capacity {
             return Err(Error::invalid("a handle that is split or shrunk cannot be shared"));
         }
         piece.domain().device().connection.check()?;
@@ -158,7 +156,6 @@ impl MemoryHandle {
                 Error::invalid(format!("a spoiled handle cannot be shared ({error})"))
             })?;
         }
-        let holder = piece.allocation.owner::<Holder>().expect("shareable memory has a holder");
-        Ok(holder.export)
+        Ok(export)
     }
 }
