@@ -1,5 +1,5 @@
 //! Transfers as a plain program makes them, for tests and benchmarks: a `memcpy`, a copy command
-//! and a wait.
+//! and a wait. Only the command buffer and its submission are the queue's.
 
 use std::{cell::Cell, iter::empty};
 

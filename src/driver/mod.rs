@@ -42,7 +42,7 @@ pub(crate) enum MapMode {
     Overwrite,
 }
 
-/// Copies as a program without this library would, with none of the code of [`Driver::submit`].
+/// Copies as a program without this library would, with none of the backend's streams or commands.
 #[cfg(feature = "testing")]
 pub(crate) trait PlainCopy {
     /// Returns when the bytes have landed. One end is ordinary RAM, and the other is as a native
