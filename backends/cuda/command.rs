@@ -50,9 +50,6 @@ impl Cuda {
                     }
                     _ => cu!(cuMemsetD8Async(address(dst), pattern[0], len, stream)),
                 },
-                Command::FillRows { dst: (dst, pitch), width, rows, byte } => {
-                    cu!(cuMemsetD2D8Async(address(dst), pitch, byte, width, rows, stream))
-                }
                 Command::Helper { kernel, memory, values, groups } => {
                     self.launch_helper(stream, kernel, memory, values, groups)
                 }

@@ -78,7 +78,6 @@ fn describe(library: Library, ordinal: i32) -> Result<Cuda> {
             import_pins: true,
             ram_copies: RamCopies::Quick,
             longest_fill: 4,
-            longest_fill_pitch: longest_pitch,
             fast_fills: &[1, 4],
             ..DeviceInfo::new(name, version_name(library.version), kinds)
         },

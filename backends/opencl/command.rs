@@ -157,7 +157,6 @@ impl OpenCl {
                 }
                 Command::Fill { dst, len, pattern } => self.fill(to, dst, len, pattern),
                 Command::CopyRuns { .. } => Err(Error::unsupported("OpenCL takes no list of runs")),
-                Command::FillRows { .. } => Err(Error::unsupported("OpenCL has no rect fill")),
                 Command::Helper { kernel, memory, values, groups } => {
                     self.launch_helper(to, kernel, memory, values, groups)
                 }

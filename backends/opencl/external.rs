@@ -102,7 +102,6 @@ impl External {
             | Command::CopyRuns { dst, src, .. }
             | Command::CopyRows { dst: (dst, _), src: (src, _), .. } => self.among([dst, src]),
             Command::Fill { dst: at, .. }
-            | Command::FillRows { dst: (at, _), .. }
             | Command::Unmap { at, .. }
             | Command::Publish { at, .. }
             | Command::Migrate { at, .. } => self.among([at]),

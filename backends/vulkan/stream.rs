@@ -101,10 +101,9 @@ impl Stream {
                 | Command::Publish { .. }
                 | Command::Migrate { .. }
                 | Command::Advise { .. } => Ok(()),
-                Command::CopyRows { .. }
-                | Command::FillRows { .. }
-                | Command::Helper { .. }
-                | Command::Custom(_) => Err(Error::unsupported("Vulkan has no such command")),
+                Command::CopyRows { .. } | Command::Helper { .. } | Command::Custom(_) => {
+                    Err(Error::unsupported("Vulkan has no such command"))
+                }
             }
         }
     }

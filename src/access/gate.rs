@@ -134,7 +134,7 @@ pub(crate) fn check_devices(claims: &[Claim<'_>]) -> Result<()> {
 }
 
 /// Records the work that `point` stands for, and adds what it must wait for to `after`. Even on an
-/// error, the work must wait for those, and then go through [`carry_out`].
+/// error, the work must wait for those, and then have its outcome [noted](note_outcome).
 #[inline]
 pub(crate) fn enter(
     claims: &[Claim<'_>],
@@ -142,6 +142,10 @@ pub(crate) fn enter(
     zero: Zero,
     after: &mut Dependencies,
 ) -> Result<()> {
+    // The gate queues its own zeroing under the allocation's lock, and records that itself.
+    if claims.iter().any(|claim| claim.access == Access::Zero) {
+        return Ok(());
+    }
     let _together = takes_turns(claims).then(|| SHARED_RANGES.lock());
     let admit = |claim: &Claim<'_>| claim.allocation.admit(claim, Some(point), zero, after);
     claims.iter().map(admit).fold(Ok(()), Result::and)
@@ -174,15 +178,19 @@ pub(crate) fn pass<T>(
     carry_out(claims, prepared.and(after.iter().try_for_each(SyncPoint::wait)), work)
 }
 
-/// Does or submits `work`, whose dependencies are done or submitted, unless what it reads is
-/// spoiled. A failure spoils what it was to write.
+/// Does `work`, whose dependencies have ended, unless what it reads is spoiled.
 #[inline]
-pub(crate) fn carry_out<T>(
+fn carry_out<T>(
     claims: &[Claim<'_>],
     admitted: Result<()>,
     work: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    let outcome = admitted.and_then(|()| check_usable(claims)).and_then(|()| work());
+    note_outcome(claims, admitted.and_then(|()| check_usable(claims)).and_then(|()| work()))
+}
+
+/// A failure spoils what the work was to write, and a success heals what it overwrites.
+#[inline]
+pub(crate) fn note_outcome<T>(claims: &[Claim<'_>], outcome: Result<T>) -> Result<T> {
     for claim @ Claim { allocation, access, .. } in claims {
         match &outcome {
             Err(error) if access.writes() => allocation.spoil_claim(claim, error),

@@ -80,13 +80,6 @@ pub(crate) enum Command<'a> {
         len: usize,
         pattern: &'a [u8],
     },
-    /// The pitch is from `width` to `longest_fill_pitch`.
-    FillRows {
-        dst: (Place, usize),
-        width: usize,
-        rows: usize,
-        byte: u8,
-    },
     /// The arguments are the base of each place, then `values` as one struct.
     Helper {
         kernel: Helper,
@@ -115,6 +108,30 @@ pub(crate) enum Command<'a> {
     },
     /// Driver calls that the backend prepared elsewhere, such as a user's kernel.
     Custom(&'a dyn Fn(Target<'_>) -> Result<()>),
+}
+
+impl Command<'_> {
+    /// Whether each range that it may touch passes `check`. Where they cannot be listed, it is not so.
+    #[inline]
+    pub(crate) fn touches_only(&self, check: impl Fn(Place, usize) -> bool) -> bool {
+        let rows_pass = |(at, pitch): (Place, usize), width: usize, rows: usize| {
+            check(at, pitch.saturating_mul(rows - 1).saturating_add(width))
+        };
+        match *self {
+            Self::Copy { dst, src, len } => check(dst, len) && check(src, len),
+            Self::CopyRows { dst, src, width, rows } => {
+                rows_pass(dst, width, rows) && rows_pass(src, width, rows)
+            }
+            Self::CopyRuns { dst, src, strips } => strips.iter().all(|it| {
+                rows_pass((dst.add(it.at[0]), it.step[0]), it.width, it.count)
+                    && rows_pass((src.add(it.at[1]), it.step[1]), it.width, it.count)
+            }),
+            Self::Fill { dst: at, len, .. }
+            | Self::Migrate { at, len, .. }
+            | Self::Advise { at, len, .. } => check(at, len),
+            _ => false,
+        }
+    }
 }
 
 /// Where a [`Command::Custom`] goes.

@@ -115,8 +115,6 @@ pub(crate) struct DeviceInfo {
     pub(crate) fills_anywhere: bool,
     /// The pattern lengths at which that fill runs at the speed of the memory.
     pub(crate) fast_fills: &'static [usize],
-    /// The driver has a one-byte fill of rows, at pitches up to this.
-    pub(crate) longest_fill_pitch: usize,
     pub(crate) quirks: Quirks,
     /// The device's plain memory comes first.
     pub(crate) kinds: Vec<KindInfo>,
@@ -141,7 +139,6 @@ impl DeviceInfo {
             longest_fill: 0,
             fills_anywhere: false,
             fast_fills: &[],
-            longest_fill_pitch: 0,
             quirks: Quirks::default(),
             kinds,
         }

@@ -197,13 +197,8 @@ impl Window<'_> {
         Some([self.dense(Role::Dst)?, self.dense(Role::Src)?])
     }
 
-    /// In a batch, `ahead` is told where the layout's own ends will be a few runs later.
     #[inline]
-    pub(crate) fn for_each_strip(
-        &self,
-        ahead: impl FnMut([usize; 2]),
-        mut each: impl FnMut(Strip),
-    ) {
+    pub(crate) fn for_each_strip(&self, mut each: impl FnMut(Strip)) {
         if let Some(at) = self.as_run() {
             return each(Strip::single(at, self.len()));
         }
@@ -219,9 +214,7 @@ impl Window<'_> {
                     done += strip.width * strip.count;
                 });
             }
-            Layout::Parts(parts) => {
-                parts.for_each_strip((self.range.clone(), self.packed), ahead, each)
-            }
+            Layout::Parts(parts) => parts.for_each_strip((self.range.clone(), self.packed), each),
         }
     }
 
@@ -239,7 +232,6 @@ impl Window<'_> {
     #[inline]
     pub(crate) fn for_each_run(&self, mut each: impl FnMut([usize; 2], usize)) {
         self.for_each_strip(
-            |_| {},
             #[inline(always)]
             |Strip { mut at, step, width, count }| {
                 for _ in 0..count {

@@ -6,9 +6,6 @@ use std::{collections::BinaryHeap, mem::replace, ops::Range};
 use super::{Layout, Role, Strip};
 use crate::{Error, Result, cpu::pages};
 
-/// About as many parts as a core can have fetches in flight for.
-const LOOK_AHEAD: usize = 8;
-
 #[derive(Clone, Copy)]
 pub(crate) struct Part {
     /// By [`Role`].
@@ -202,14 +199,11 @@ impl Parts {
     pub(super) fn for_each_strip(
         &self,
         (range, packed): (Range<usize>, Option<Role>),
-        mut ahead: impl FnMut([usize; 2]),
         mut each: impl FnMut(Strip),
     ) {
         let (first, last) = (self.index_at(range.start), self.index_at(range.end - 1));
         let (mut start, mut skip) = (range.start, range.start - self.start(first));
-        let mut later = self.entries.get(first + LOOK_AHEAD..).unwrap_or_default().iter();
         for &Entry { at, end } in &self.entries[first..=last] {
-            later.next().inspect(|later| ahead(later.at));
             let (done, end) = (start - range.start, end.min(range.end));
             let at = match packed {
                 Some(Role::Dst) => [done, at[1] + skip],

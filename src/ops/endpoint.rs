@@ -4,12 +4,12 @@ use std::{marker::PhantomData, mem::MaybeUninit, sync::Arc};
 
 use super::{
     Cleared,
-    region::{Location, Region, RegionCopy, UNBOUNDED},
+    region::{Location, Region, UNBOUNDED},
 };
 use crate::{
-    Domain,
+    Domain, Result,
     access::{Access, Allocation, Claim, Piece},
-    cpu::Stores,
+    cpu::pages,
     device::{Device, pool::Scratch},
     layout::{Layout, Role},
     schedule::{Connection, KeepAlive},
@@ -102,6 +102,14 @@ impl<'a> Endpoint<'a> {
         Self::new(Backing::Ram { role, owner: None }, address, UNBOUNDED)
     }
 
+    /// `len` bytes of new RAM that only its clones know of. They keep `also` alive.
+    pub(super) fn temporary(len: usize, also: impl Send + Sync + 'static) -> Result<Self> {
+        // Words, so that any item is aligned in them.
+        let mut words = pages::reserve::<u64>(len.div_ceil(size_of::<u64>()))?;
+        let (address, owner) = (words.as_mut_ptr() as usize, Arc::new((words, also)));
+        Ok(Self::new(Backing::Fresh { owner: Some(owner), is_lent: false }, address, len))
+    }
+
     pub(super) fn scratch(domain: Domain, scratch: Scratch) -> Self {
         let len = scratch.len();
         Self::new(Backing::Scratch(domain, Arc::new(scratch)), 0, len)
@@ -169,16 +177,14 @@ impl<'a> Endpoint<'a> {
     }
 
     /// The memory of an end that is not a handle's, and so needs no gate.
-    pub(super) fn own_region(&self) -> Option<Region<'_>> {
-        let is_own = !matches!(self.backing, Backing::Handle(_) | Backing::Missing);
-        is_own.then(|| self.region(Cleared::NOTHING))
+    pub(super) fn own_region(&self) -> Region<'_> {
+        assert!(!matches!(self.backing, Backing::Handle(_)));
+        self.region(Cleared::GRANTED)
     }
 
     /// Copies all of a stand-in whose work has ended.
     pub(crate) fn copy_to(&self, fresh: &Endpoint<'_>) {
-        if let (Some(to), Some(from)) = (fresh.own_region(), self.own_region()) {
-            super::direct::copy_piece(&RegionCopy::run([to, from], self.len), Stores::Cached);
-        }
+        super::direct::copy_run([fresh.own_region(), self.own_region()]);
     }
 
     /// The claim on this end of a layout, unless it is empty or is not a handle's.
@@ -229,7 +235,10 @@ impl<'a> Endpoint<'a> {
         mode: crate::driver::MapMode,
         work: impl FnOnce(*mut u8) -> crate::Result<()>,
     ) -> crate::Result<()> {
-        let region = self.region(Cleared::NOTHING);
-        super::mapped::with_maps([(region, 0..len, mode)], |[region]| work(region.pointer()))
+        let region = self.region(Cleared::GRANTED);
+        let role = if mode == crate::driver::MapMode::Read { Role::Src } else { Role::Dst };
+        super::mapped::with_maps([(region, role)], &crate::layout::Window::flat(len), |[region]| {
+            work(region.pointer())
+        })
     }
 }

@@ -1,4 +1,5 @@
 //! Fills, flat and rect, as one operation.
+#![forbid(unsafe_code)]
 
 use std::{ops::Range, sync::Arc};
 
@@ -10,10 +11,9 @@ use super::{
 };
 use crate::{
     Result,
-    access::{Access, Allocation, Claims},
+    access::{Access, Allocation, Claims, Dependencies},
     cpu::pages,
     device::Reservation,
-    driver::{Command, MapMode},
     layout::{Axis, Grid, Layout, Role},
     schedule::{Connection, Cost, Placement, Recorder, SyncPoint, Timeline},
 };
@@ -154,14 +154,6 @@ impl<P: AsRef<[u8]>> Work for Fill<P> {
             return native::fill(recorder, dst.slice(0..self.layout.bytes()), pattern);
         };
         let (device, width, rows) = (dst.device, grid.width, grid.rows());
-        if let ([axis], &[byte]) = (&grid.axes[..], pattern)
-            && axis.stride[0] <= device.info().longest_fill_pitch
-            && self.layout.whole().cost() / 8 < device.tuning.kernel_from
-        {
-            let dst = (dst.place, axis.stride[0]);
-            // SAFETY: these are the rows of the layout, which lies within the region.
-            return unsafe { recorder.conclude(Command::FillRows { dst, width, rows, byte }) };
-        }
         let row = |index| dst.skip(grid.start_of(index)[0]).slice(0..width);
         recorder.in_a_row(|recorder| {
             if rows <= device.tuning.few_runs {
@@ -186,9 +178,7 @@ impl<P: AsRef<[u8]>> Work for Fill<P> {
                 self.submit(cleared, recorder)
             });
         }
-        let is_overwritten = self.layout.dense(Role::Dst).is_some();
-        let mode = if is_overwritten { MapMode::Overwrite } else { MapMode::Modify };
-        mapped::with_maps([(dst, self.layout.span(Role::Dst), mode)], |[dst]| {
+        mapped::with_maps([(dst, Role::Dst)], &self.layout.whole(), |[dst]| {
             self.by_host(dst);
             Ok(())
         })
@@ -207,7 +197,7 @@ pub(crate) fn zero_now(
     range: Range<usize>,
 ) -> Result<Option<SyncPoint>> {
     // The gate passes only ranges that nothing has touched, and holds their state locked.
-    zeroing(allocation, range).run(Cleared::NOTHING).map(|()| None)
+    zeroing(allocation, range).run(Cleared::GRANTED).map(|()| None)
 }
 
 /// The gate's deferred zeroing, for queued work. It goes on a queue of its own, so that a later
@@ -221,5 +211,5 @@ pub(crate) fn zero_soon(
     if let Placement::Caller = work.placement(&device.connection) {
         return zero_now(allocation, range);
     }
-    Ok(Some(device.zeroing_queue().submit_cleared(work)))
+    Ok(Some(device.zeroing_queue().submit(work, Dependencies::new())?.point))
 }

@@ -1,4 +1,5 @@
 //! Migration and advice, as operations.
+#![forbid(unsafe_code)]
 
 use super::{Cleared, Endpoint, Label, Work};
 use crate::{
@@ -71,8 +72,7 @@ impl Work for Hint {
             HintKind::Migrate(to) => Command::Migrate { at, len, to },
             HintKind::Advise(advice) => Command::Advise { at, len, advice },
         };
-        // SAFETY: the command names the region.
-        unsafe { recorder.conclude(command) }
+        recorder.submit_on(&[region], command, true)
     }
 
     fn run(&self, cleared: Cleared<'_>) -> Result<()> {

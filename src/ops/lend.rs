@@ -25,7 +25,7 @@ impl Piece {
 
     /// Lends all of a piece that is not empty to a driver, with an alias if the driver needs one.
     pub(crate) fn lend_to_driver(&self, writable: bool) -> Result<Option<Alias<'_>>> {
-        let alias = || Alias::new(&self.allocation, self.span(), Cleared::NOTHING);
+        let alias = || Alias::new(&self.allocation, self.span(), Cleared::GRANTED);
         let needs_alias = self.domain().info().lends_an_alias;
         self.lend(&(0..self.len), writable, || needs_alias.then(alias).transpose())
     }

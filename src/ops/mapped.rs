@@ -1,24 +1,42 @@
-//! Mapping a device's memory for the length of one operation.
+//! The host's use of a device's memory: through a map that lasts for one operation, or through an
+//! aperture, which is a lasting one.
 
 use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::region::{Location, Region};
-use crate::{Result, base::Place, driver::MapMode};
+use super::{
+    direct,
+    region::{Location, Region, RegionCopy},
+    staged,
+};
+use crate::{
+    Result,
+    base::Place,
+    cpu::Stores,
+    device::Tuning,
+    driver::MapMode,
+    layout::{Role, Window},
+};
 
-/// Maps the given span of each region that maps freely, and calls `work` with RAM in its place.
-/// `work` must keep to those spans.
+/// Maps each end of `window` that maps freely, and calls `work` with RAM in its place. `work` must
+/// keep to the bytes that the window names.
 pub(super) fn with_maps<const N: usize>(
-    wanted: [(Region<'_>, Range<usize>, MapMode); N],
+    ends: [(Region<'_>, Role); N],
+    window: &Window<'_>,
     work: impl FnOnce([Region<'_>; N]) -> Result<()>,
 ) -> Result<()> {
-    let mut regions = wanted.each_ref().map(|(region, ..)| *region);
+    let mut regions = ends.map(|(region, _)| region);
     // Regions in one allocation share a map, since a writable one may not overlap another.
     let mut maps = SmallVec::<[(Region<'_>, Range<usize>, MapMode); 2]>::new();
-    for (region, span, mode) in wanted.into_iter().filter(|(region, ..)| region.maps_freely()) {
-        let start = region.slice(span.clone()).place.offset;
-        let span = start..start + span.len();
+    for (region, role) in ends.into_iter().filter(|(region, _)| region.maps_freely()) {
+        let used = region.slice(window.span(role));
+        let span = used.place.offset..used.place.offset + used.len();
+        let mode = match role {
+            Role::Src => MapMode::Read,
+            Role::Dst if window.dense(role).is_some() => MapMode::Overwrite,
+            Role::Dst => MapMode::Modify,
+        };
         match maps.iter_mut().find(|(known, ..)| known.distance_from(&region).is_some()) {
             Some((_, known, mode)) => {
                 *known = known.start.min(span.start)..known.end.max(span.end);
@@ -45,4 +63,26 @@ pub(super) fn with_maps<const N: usize>(
     let unmapped =
         open.iter().map(|&(device, at, address)| unsafe { device.connection.unmap(at, address) });
     unmapped.fold(outcome, Result::and)
+}
+
+/// One end is resident, and the other is of a kind that has apertures.
+#[inline]
+pub(super) fn copy_through_aperture(copy: &RegionCopy<'_>, tuning: &Tuning) -> Result<()> {
+    let role = if copy.ends()[0].is_resident() { Role::Src } else { Role::Dst };
+    let (own, other) = (copy.ends()[role as usize], copy.ends()[role.other() as usize]);
+    own.device.connection.check()?;
+    // SAFETY: a region's place is live.
+    let Some(address) = (unsafe { own.device.connection.driver().aperture(own.place) }) else {
+        return staged::copy(copy);
+    };
+    // SAFETY: these are the region's own bytes, which stay mapped for as long as they live.
+    let mapped = unsafe { Region::new(Location::ram(address, true), own.len()) };
+    let copy = RegionCopy::new(role.pair(mapped, other), copy.window().clone());
+    match own.device.tuning.shares_ram {
+        true => direct::copy(&copy, tuning),
+        // Streaming ends with the fence that empties this core's write-combining buffers.
+        false if role == Role::Dst => direct::copy_piece(&copy, Stores::Streaming),
+        false => direct::copy_piece(&copy, Stores::Cached),
+    }
+    Ok(())
 }

@@ -1,9 +1,9 @@
 //! Operations: copies, fills, files and hints. A copy is [planned](plan), and the plan is carried
 //! out by the host's cores ([`direct`]), by a driver ([`native`]) or by both ([`staged`]).
+//! A [`pipeline`] overlaps the steps of a staged transfer, and the transfers of a queue.
 //!
 //! It uses `access` and the layers below it.
 
-mod aperture;
 #[cfg(feature = "ndarray")]
 pub(crate) mod array;
 mod barrier;
@@ -15,17 +15,18 @@ mod file;
 mod fill;
 mod gated;
 mod hint;
-mod in_flight;
 pub(crate) mod launch;
 mod lend;
 mod mapped;
 mod mapping;
 mod native;
 mod peers;
+mod pipeline;
 mod plan;
 mod probe;
 pub(crate) mod profile;
 mod region;
+mod relay;
 mod route;
 mod scratch;
 pub(crate) mod shared;

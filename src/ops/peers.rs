@@ -2,6 +2,7 @@
 //!
 //! A driver's offer is not enough: behind an IOMMU, and on some cards, such copies succeed and
 //! give wrong bytes. So each pair is probed once, before its first copy.
+#![forbid(unsafe_code)]
 
 use std::sync::Arc;
 
@@ -10,18 +11,9 @@ use super::{
     probe::{self, PROBE_LEN, Verdicts},
     region::{Region, RegionCopy},
 };
-use crate::{
-    Advice, Error, Result,
-    device::{Device, pool::Scratch},
-    driver::Command,
-    schedule::Recorder,
-};
+use crate::{Advice, Error, Result, device::Device, driver::Command, schedule::Recorder};
 
 static VERDICTS: Verdicts = Verdicts::new();
-
-fn verdict(devices: [&Device; 2]) -> Option<bool> {
-    VERDICTS.of(devices).map(|outcome| outcome.is_ok())
-}
 
 fn is_offered(dst: &Device, src: &Device) -> bool {
     dst.info().api == src.info().api
@@ -31,66 +23,39 @@ fn is_offered(dst: &Device, src: &Device) -> bool {
 
 /// Whether a copy would go straight, as far as is known. It enables and probes nothing.
 pub(super) fn are_expected(dst: &Device, src: &Device) -> bool {
-    is_offered(dst, src) && verdict([dst, src]) != Some(false)
+    is_offered(dst, src) && !VERDICTS.has_failed([dst, src])
 }
 
 /// Whether a copy may go straight. The first call for a pair enables access and probes it.
 pub(super) fn are_proven(dst: &Device, src: &Device) -> bool {
-    is_offered(dst, src) && verdict([dst, src]).unwrap_or_else(|| probe([dst, src]))
-}
-
-/// One device's part in a probe.
-#[derive(Clone, Copy)]
-struct Side<'a> {
-    device: &'a Device,
-    scratch: &'a Arc<Scratch>,
+    is_offered(dst, src) && VERDICTS.decide([dst, src], || probe(dst, src)).is_ok()
 }
 
 #[cold]
-fn probe(devices: [&Device; 2]) -> bool {
-    let [Ok(first), Ok(second)] =
-        devices.map(|device| device.plain_scratch(PROBE_LEN).map(Arc::new))
-    else {
-        // This copy is staged, and the next one tries again.
-        return false;
-    };
-    let near = Side { device: devices[0], scratch: &first };
-    let far = Side { device: devices[1], scratch: &second };
-    let ways = [(near, far), (far, near)].into_iter();
-    let mut ways = ways.filter(|(dst, src)| is_offered(dst.device, src.device));
-    let all_ways = ways.clone();
-    let works = ways.all(|(dst, src)| {
-        dst.advise(src, Advice::AccessedByDevice).and_then(|()| dst.receives(src)).unwrap_or(false)
-    });
-    VERDICTS
-        .record(devices, if works { Ok(()) } else { Err(Error::unsupported("the probe failed")) });
-    if !works {
-        // With access left on, the user's own copies between the two would go wrong too.
-        all_ways.for_each(|(dst, src)| _ = dst.advise(src, Advice::Normal));
-    }
-    works
-}
-
-impl<'a> Side<'a> {
-    fn region(self) -> Region<'a> {
-        self.scratch.region(self.device)
-    }
-
-    /// Tells this device how it will use the memory of `peer`.
-    fn advise(self, peer: Self, advice: Advice) -> Result<()> {
-        let command = Command::Advise { at: peer.scratch.place(), len: PROBE_LEN, advice };
-        // SAFETY: the place is live, and advice touches no byte.
-        Recorder::run(&self.device.connection, |recorder| unsafe { recorder.conclude(command) })
-    }
-
-    /// Whether every byte arrives from `src`.
-    fn receives(self, src: Self) -> Result<bool> {
-        let copy = RegionCopy::run([self.region(), src.region()], PROBE_LEN);
-        probe::arrives(src.region(), self.region(), || {
-            Recorder::run(&self.device.connection, |recorder| {
-                recorder.hold([self.scratch.clone() as _, src.scratch.clone() as _]);
-                native::copy(recorder, self.device, &copy)
+fn probe(a: &Device, b: &Device) -> Result<()> {
+    let scratch = [Arc::new(a.plain_scratch(PROBE_LEN)?), Arc::new(b.plain_scratch(PROBE_LEN)?)];
+    let (a, b) = (scratch[0].region(a), scratch[1].region(b));
+    let ways =
+        || [[a, b], [b, a]].into_iter().filter(|[dst, src]| is_offered(dst.device, src.device));
+    let works = |ends @ [dst, src]: [Region<'_>; 2]| {
+        advise(ends, Advice::AccessedByDevice)?;
+        probe::arrives(src, dst, || {
+            Recorder::run(&dst.device.connection, |recorder| {
+                recorder.hold(scratch.clone().map(|scratch| scratch as _));
+                native::copy(recorder, dst.device, &RegionCopy::run(ends, PROBE_LEN))
             })
         })
+    };
+    if ways().all(|ends| works(ends).unwrap_or(false)) {
+        return Ok(());
     }
+    // With access left on, the user's own copies between the two would go wrong too.
+    ways().for_each(|ends| _ = advise(ends, Advice::Normal));
+    Err(Error::unsupported("the probe failed"))
+}
+
+/// Tells the device of `own` how it will use the memory of its peer.
+fn advise([own, peer]: [Region<'_>; 2], advice: Advice) -> Result<()> {
+    let command = Command::Advise { at: peer.place, len: PROBE_LEN, advice };
+    Recorder::run(&own.device.connection, |recorder| recorder.submit_on(&[peer], command, true))
 }

@@ -9,7 +9,7 @@ use super::{
     route,
 };
 use crate::{
-    Result,
+    Error, Result,
     base::{Mutex, PerProcess},
     cpu::pages,
     device::Device,
@@ -32,7 +32,7 @@ impl Verdicts {
     }
 
     /// Threads may probe one pair at once. Any failure among them decides.
-    pub(super) fn of(&self, devices: [&Device; 2]) -> Option<Result<()>> {
+    fn of(&self, devices: [&Device; 2]) -> Option<Result<()>> {
         let is_member = |connection: &Weak<Connection>| {
             devices
                 .iter()
@@ -43,11 +43,28 @@ impl Verdicts {
         of_pair.map(|verdict| &verdict.outcome).min_by_key(|outcome| outcome.is_ok()).cloned()
     }
 
-    pub(super) fn record(&self, devices: [&Device; 2], outcome: Result<()>) {
-        let mut verdicts = self.0.get_or_init(Mutex::default).lock();
-        verdicts.retain(|it| it.pair.iter().all(|connection| connection.strong_count() > 0));
-        let pair = devices.map(|device| Arc::downgrade(&device.connection));
-        verdicts.push(Verdict { pair, outcome });
+    pub(super) fn has_failed(&self, devices: [&Device; 2]) -> bool {
+        self.of(devices).is_some_and(|outcome| outcome.is_err())
+    }
+
+    /// The verdict on a pair, which `probe` gives if there is none yet.
+    pub(super) fn decide(
+        &self,
+        devices: [&Device; 2],
+        probe: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        if let Some(outcome) = self.of(devices) {
+            return outcome;
+        }
+        let outcome = probe();
+        // A lack of memory or of descriptors may pass, so the next copy tries again.
+        if !matches!(outcome, Err(Error::OutOfMemory { .. } | Error::Io { .. })) {
+            let mut verdicts = self.0.get_or_init(Mutex::default).lock();
+            verdicts.retain(|it| it.pair.iter().all(|connection| connection.strong_count() > 0));
+            let pair = devices.map(|device| Arc::downgrade(&device.connection));
+            verdicts.push(Verdict { pair, outcome: outcome.clone() });
+        }
+        outcome
     }
 }
 
@@ -63,7 +80,7 @@ pub(super) fn arrives(
     // The period is a prime, so that bytes from a wrong page differ.
     sent.extend((1..=251).cycle().take(len));
     let ram = [Endpoint::source(&sent), Endpoint::destination(&mut found)];
-    let [from, to] = ram.each_ref().map(|end| end.own_region().expect("a slice is no handle"));
+    let [from, to] = ram.each_ref().map(Endpoint::own_region);
     let copy = |ends| route::copy(&RegionCopy::run(ends, len), &read.device.tuning);
     copy([read, to])?;
     copy([written, from])?;

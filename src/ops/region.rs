@@ -8,7 +8,7 @@ use crate::{
     base::Place,
     device::{Device, discover},
     driver::{HostAccess, KindInfo},
-    layout::{Layout, Role, Window},
+    layout::{Role, Window},
 };
 
 /// A place, with what is known about its memory. It gives no right to touch that.
@@ -120,6 +120,24 @@ impl<'a> Region<'a> {
         self
     }
 
+    /// Whether `len` bytes from `place` lie within it. The place may name it by its address alone.
+    #[inline]
+    pub(super) fn contains(&self, place: Place, len: usize) -> bool {
+        let start = place.address().wrapping_sub(self.place.address());
+        (place.object == self.place.object || (place.object == 0 && self.place.base != 0))
+            && (self.len == UNBOUNDED || (start <= self.len && len <= self.len - start))
+    }
+
+    /// Bounds the bytes that `window` names in it, as the end that has `role`.
+    pub(super) fn span(&self, window: &Window<'_>, role: Role) -> Span {
+        let object = if self.place.base == 0 { self.place.object } else { 0 };
+        if self.len == UNBOUNDED && window.dense(role).is_none() {
+            return Span { object, range: 0..usize::MAX };
+        }
+        let (first, span) = (self.place.address(), window.span(role));
+        Span { object, range: first + span.start..first + span.end }
+    }
+
     /// The bytes of a resident region.
     #[inline]
     pub(super) fn pointer(&self) -> *mut u8 {
@@ -137,6 +155,19 @@ impl<'a> Deref for Region<'a> {
     }
 }
 
+/// A range of addresses, or of offsets into a driver's object. The default is empty.
+#[derive(Default)]
+pub(super) struct Span {
+    object: usize,
+    pub(super) range: Range<usize>,
+}
+
+impl Span {
+    pub(super) fn meets(&self, Self { object, range }: &Self) -> bool {
+        self.object == *object && self.range.start < range.end && range.start < self.range.end
+    }
+}
+
 /// A copy whose window lies within both regions. Only a flat one may overlap itself.
 #[derive(Clone)]
 pub(super) struct RegionCopy<'a> {
@@ -151,12 +182,11 @@ impl<'a> RegionCopy<'a> {
         if let Some([to, from]) = window.as_run() {
             return Self::run([ends[0].skip(to), ends[1].skip(from)], window.len());
         }
-        let fits = |role| ends[role as usize].len() >= window.span(role).end;
-        assert!(
-            [Role::Dst, Role::Src]
-                .into_iter()
-                .all(|role| { ends[role as usize].len() == UNBOUNDED || fits(role) })
-        );
+        let fits = |role| {
+            let len = ends[role as usize].len();
+            len == UNBOUNDED || len >= window.span(role).end
+        };
+        assert!(fits(Role::Dst) && fits(Role::Src));
         Self { ends, window }
     }
 
@@ -193,38 +223,31 @@ impl<'a> RegionCopy<'a> {
         distance.filter(|distance| self.window.is_flat() && distance.unsigned_abs() < self.len())
     }
 
-    /// The addresses that bound one end, unless it is scattered over the caller's memory.
-    pub(super) fn addresses(&self, role: Role) -> Option<Range<usize>> {
-        let end = self.ends[role as usize];
-        (end.len != UNBOUNDED || self.window.dense(role).is_some()).then(|| {
-            let (first, span) = (end.place.address(), self.window.span(role));
-            first + span.start..first + span.end
-        })
-    }
-
     /// A range of the packed order.
     pub(super) fn part(&self, within: Range<usize>) -> Self {
         let (window, [to, from]) = self.window.part(within);
         Self::new([self.ends[0].skip(to), self.ends[1].skip(from)], window)
     }
 
-    /// The copy with `room` in place of one end. The bytes lie in `room` packed.
-    pub(super) fn replacing<'b>(&self, role: Role, room: Region<'b>) -> RegionCopy<'b>
-    where
-        'a: 'b,
-    {
-        let other = self.ends[role.other() as usize];
-        match self.window.dense(role.other()) {
-            Some(start) => RegionCopy::run(role.pair(room, other.skip(start)), self.len()),
-            None => RegionCopy::new(role.pair(room, other), self.window.packing(role)),
+    /// A copy between `room`, in which the bytes lie packed, and the end of `window` that has `role`.
+    pub(super) fn packed(
+        room: Region<'a>,
+        (end, role): (Region<'a>, Role),
+        window: &Window<'a>,
+    ) -> Self {
+        match window.dense(role) {
+            Some(start) => Self::run(role.pair(end.skip(start), room), window.len()),
+            None => Self::new(role.pair(end, room), window.packing(role.other())),
         }
     }
 
+    /// The copy with `room` in place of one end.
+    pub(super) fn replacing(&self, role: Role, room: Region<'a>) -> Self {
+        Self::packed(room, (self.ends[role.other() as usize], role.other()), &self.window)
+    }
+
     /// The two halves of the copy by way of `room`, in order.
-    pub(super) fn via<'b>(&self, room: Region<'b>) -> [RegionCopy<'b>; 2]
-    where
-        'a: 'b,
-    {
+    pub(super) fn via(&self, room: Region<'a>) -> [Self; 2] {
         [self.replacing(Role::Dst, room), self.replacing(Role::Src, room)]
     }
 
@@ -240,9 +263,5 @@ impl<'a> RegionCopy<'a> {
             }
         });
         outcome
-    }
-
-    pub(super) fn layout(&self) -> &'a Layout {
-        self.window.layout
     }
 }

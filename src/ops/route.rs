@@ -14,7 +14,6 @@ use crate::{
     base::Place,
     cpu::copiers,
     device::{Device, Tuning},
-    driver::MapMode,
     layout::{Role, Window},
 };
 
@@ -104,16 +103,10 @@ pub(super) fn copy(copy: &RegionCopy<'_>, tuning: &Tuning) -> Result<()> {
             }
         }
         Plan::Staged => staged::copy(copy)?,
-        Plan::Aperture => super::aperture::copy(copy, tuning)?,
+        Plan::Aperture => mapped::copy_through_aperture(copy, tuning)?,
         Plan::Mapped => {
-            let is_overwritten = window.dense(Role::Dst).is_some();
-            let writes = if is_overwritten { MapMode::Overwrite } else { MapMode::Modify };
-            let wanted = [(Role::Dst, writes), (Role::Src, MapMode::Read)].map(|(role, mode)| {
-                let end = copy.ends()[role as usize];
-                // The caller's RAM may have negative strides, which give it no span.
-                (end, if end.maps_freely() { window.span(role) } else { 0..0 }, mode)
-            });
-            mapped::with_maps(wanted, |ends| {
+            let ends = [Role::Dst, Role::Src].map(|role| (copy.ends()[role as usize], role));
+            mapped::with_maps(ends, window, |ends| {
                 self::copy(&RegionCopy::new(ends, window.clone()), tuning)
             })?;
         }

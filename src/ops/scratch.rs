@@ -1,4 +1,4 @@
-//! Memory that an operation on a stream uses until it ends.
+//! The library's own memory, as regions for the one operation that it is lent to.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use super::region::{Location, Region};
 use crate::{
     Kind, Result,
     base::Place,
-    device::{Device, pool::Scratch},
+    device::{Device, Ring, SharedScratch, pool::Scratch},
     schedule::{KeepAlive, Recorder},
 };
 
@@ -19,10 +19,28 @@ pub(super) fn host_location(device: &Device, place: Place) -> Location<'_> {
 }
 
 impl Scratch {
-    /// The memory, for as long as this is borrowed. It was taken from `device`.
+    /// The memory, for a call that waits for its work. It was taken from `device`.
     pub(super) fn region<'a>(&'a self, device: &'a Device) -> Region<'a> {
         // SAFETY: it holds that many bytes, and is lent to one operation.
         unsafe { Region::new(Location::in_slot(device, self.slot(), self.place()), self.len()) }
+    }
+}
+
+impl Ring<'_> {
+    /// As [`Scratch::region`].
+    pub(super) fn region<'a>(&'a self, device: &'a Device) -> Region<'a> {
+        // SAFETY: as above.
+        unsafe { Region::new(host_location(device, self.place), self.len) }
+    }
+}
+
+impl SharedScratch {
+    /// As [`Scratch::region`], for one of its two devices.
+    pub(super) fn region<'a>(&'a self, device: &'a Device) -> Region<'a> {
+        let at =
+            Location { is_shareable: true, ..Location::in_slot(device, 0, self.place(device)) };
+        // SAFETY: as above.
+        unsafe { Region::new(at, self.len) }
     }
 }
 

@@ -7,11 +7,11 @@ use std::{
     time::Instant,
 };
 
-use super::{Route, direct::DirectTransfer, profile, staged::StagedTransfer, zero_now};
+use super::{Route, pipeline::Pipelined, profile, zero_now};
 use crate::{
     Domain, Error, Result,
     access::{Claims, gate},
-    schedule::{Connection, Detach, InOrder, Placement, Recorder},
+    schedule::{Connection, Detach, Placement, Recorder},
 };
 
 /// What an operation is, for errors and profiles.
@@ -35,13 +35,8 @@ impl Label<'_> {
 pub(crate) struct Cleared<'a>(PhantomData<&'a ()>);
 
 impl Cleared<'_> {
-    /// For memory that needs no claim.
-    pub(super) const NOTHING: Self = Self(PhantomData);
-
-    /// For the task that `order` was given to.
-    pub(super) fn by(_order: &InOrder) -> Self {
-        Self(PhantomData)
-    }
+    /// For the gate's own callers, and for memory that needs no claim.
+    pub(super) const GRANTED: Self = Self(PhantomData);
 }
 
 /// An operation whose arguments are checked.
@@ -92,18 +87,10 @@ pub(crate) trait Work {
         Err(Error::unsupported("this work cannot go on a stream"))
     }
 
-    /// The work as a transfer for a pipeline that it shares with its neighbours in a queue, and the
-    /// domain on the device's end. A small one is worth that only if it `has_company`.
-    fn staged<'a>(
-        &'a self,
-        _: Cleared<'a>,
-        _has_company: bool,
-    ) -> Option<(&'a Domain, StagedTransfer<'a>)> {
-        None
-    }
-
-    /// The work as a transfer for copiers that it shares with its neighbours in a queue.
-    fn direct<'a>(&'a self, _: Cleared<'a>) -> Option<DirectTransfer<'a>> {
+    /// The work as a transfer for a pipeline that it shares with its neighbours in a queue. A small
+    /// one is worth that only if it `has_company`. If it is not staged, it will not be used on memory
+    /// that may be a map of a file.
+    fn pipelined<'a>(&'a self, _: Cleared<'a>, _has_company: bool) -> Option<Pipelined<'a>> {
         None
     }
 
@@ -136,7 +123,7 @@ pub(crate) fn run_now(work: &impl Work) -> Result<()> {
         if let Some(report) = &mut report {
             report.times.start = Instant::now();
         }
-        work.run(Cleared(PhantomData)).map_err(|error| work.with_site(error))
+        work.run(Cleared::GRANTED).map_err(|error| work.with_site(error))
     });
     if let Some(mut report) = report {
         report.times.end = Instant::now();

@@ -121,7 +121,9 @@ impl Connection {
     /// The import must be live, with nothing else using it.
     pub(crate) unsafe fn publish(self: &Arc<Self>, at: Place, len: usize) -> Result<()> {
         // SAFETY: the caller's condition.
-        Recorder::run(self, |recorder| unsafe { recorder.conclude(Command::Publish { at, len }) })
+        Recorder::run(self, |recorder| unsafe {
+            recorder.submit(Command::Publish { at, len }, true)
+        })
     }
 
     /// The conditions of [`Driver`] apply.
@@ -141,7 +143,7 @@ impl Connection {
     pub(crate) unsafe fn unmap(self: &Arc<Self>, at: Place, address: usize) -> Result<()> {
         let (_alone, command) = (self.mapping.lock(at.id()), Command::Unmap { at, address });
         // SAFETY: the caller's condition.
-        let unmapped = Recorder::run(self, |recorder| unsafe { recorder.conclude(command) });
+        let unmapped = Recorder::run(self, |recorder| unsafe { recorder.submit(command, true) });
         // Memory that is still mapped takes no further commands, so it must never be reused.
         unmapped.map_err(|error| self.lose(error))
     }

@@ -20,18 +20,13 @@ pub(crate) struct Fence {
 }
 
 impl Fence {
-    /// Takes over a live fence of this connection's driver.
-    pub(super) unsafe fn new(connection: &Arc<Connection>, raw: RawFence) -> Self {
-        Self { connection: connection.clone(), raw }
-    }
-
     fn query(&self) -> Result<bool> {
         // SAFETY: the fence is live.
         unsafe { self.connection.driver().poll(self.raw) }
     }
 
     /// Whether the fence was reached. A failure loses the device.
-    pub(crate) fn poll(&self) -> Result<bool> {
+    pub(super) fn poll(&self) -> Result<bool> {
         self.query().map_err(|error| self.connection.lose(error))
     }
 

@@ -2,7 +2,7 @@
 
 use std::{any::Any, collections::VecDeque, sync::atomic::AtomicBool, time::Duration};
 
-use super::{InOrder, SyncPoint, Timeline, WaitPolicy, callbacks, submit::Job};
+use super::{SyncPoint, Timeline, WaitPolicy, callbacks, submit::Job};
 use crate::{
     Result,
     base::{Backoff, process, sync::atomic::Ordering},
@@ -15,36 +15,24 @@ const MAX_JOBS: usize = 256;
 /// Tasks that have [joined](super::Task::join) one another. They end in order.
 pub(crate) trait JobGroup: Any {
     /// Makes progress or waits a moment. Gives the result of the oldest task if that has ended.
-    fn advance(&mut self) -> Option<Result<()>>;
-}
-
-/// The group that a worker is running, if any.
-pub(crate) struct OpenGroup {
-    pub(crate) group: Option<Box<dyn JobGroup>>,
-    /// Whether another job is queued behind the one that is asked to join.
-    pub(crate) has_followers: bool,
-}
-
-impl OpenGroup {
-    /// The group, if there is one and it is a `G`.
-    pub(crate) fn downcast<G: JobGroup>(&mut self) -> Option<&mut G> {
-        (self.group.as_deref_mut()? as &mut dyn Any).downcast_mut()
-    }
+    /// The outer error ends them all.
+    fn advance(&mut self) -> Result<Option<Result<()>>>;
 }
 
 /// The fields drop in this order, so that the group never outlives what it borrows from the jobs.
+#[derive(Default)]
 struct Running {
-    open: OpenGroup,
+    group: Option<Box<dyn JobGroup>>,
     jobs: VecDeque<Job>,
 }
 
 impl Running {
     /// Gives the job back if it cannot join.
-    fn join(&mut self, mut job: Job) -> Option<Job> {
+    fn join(&mut self, mut job: Job, has_company: bool) -> Option<Job> {
         let has_ended = |earlier: &SyncPoint| earlier.poll().unwrap_or(false);
         let is_ready = job.ticket.admitted.is_ok() && job.after.iter().all(has_ended);
         // SAFETY: the task is boxed, and is kept until the group has given its result or is dropped.
-        if !(is_ready && unsafe { job.task.join(&mut self.open, &InOrder(())) }) {
+        if !(is_ready && unsafe { job.task.join(&mut self.group, has_company) }) {
             return Some(job);
         }
         job.ticket.start_on_host();
@@ -57,44 +45,45 @@ impl Timeline {
     /// Runs `first`, whose turn it is, and the jobs behind it for as long as they can join it.
     /// Gives it back if it cannot start a group.
     pub(super) fn run_group(&self, first: Job) -> Option<Job> {
-        let mut latest = first.ticket.number;
-        let has_followers = self.handed_over.load(Ordering::Relaxed) > latest;
-        let open = OpenGroup { group: None, has_followers };
-        let (mut running, mut is_closed) = (Running { open, jobs: VecDeque::new() }, false);
-        if let refused @ Some(_) = running.join(first) {
+        let has_followers = |number| self.handed_over.load(Ordering::Relaxed) > number;
+        let (mut latest, mut running, mut is_open) =
+            (first.ticket.number, Running::default(), true);
+        if let refused @ Some(_) = running.join(first, has_followers(latest)) {
             return refused;
         }
-        while !running.jobs.is_empty() {
-            while !is_closed
-                && running.jobs.len() < MAX_JOBS
-                && self.handed_over.load(Ordering::Relaxed) > latest
-            {
+        loop {
+            while is_open && running.jobs.len() < MAX_JOBS && has_followers(latest) {
                 latest += 1;
-                // A job that is not in the backlog is one that its own caller carries out.
-                let mut state = self.state.lock();
-                let is_next = state.backlog.front().is_some_and(|job| job.ticket.number == latest);
-                let next = is_next.then(|| state.backlog.pop_front()).flatten();
-                drop(state);
-                is_closed = next.is_none() || process::is_exiting();
-                if let Some(refused) = next.and_then(|next| running.join(next)) {
-                    self.state.lock().backlog.push_front(refused);
-                    is_closed = true;
+                is_open = self.add_to_group(&mut running, latest) && !process::is_exiting();
+            }
+            let (count, outcome) = match running.group.as_mut()?.advance() {
+                Ok(Some(outcome)) => (1, outcome),
+                Err(error) => (running.jobs.len(), Err(error)),
+                Ok(None) => {
+                    // The group may go on for long, so another thread runs the callbacks so far.
+                    _ = callbacks::before_blocking();
+                    continue;
                 }
-            }
-            let Some(result) = running.open.group.as_mut().and_then(|group| group.advance()) else {
-                // The group may go on for long, so another thread runs the callbacks so far.
-                _ = callbacks::before_blocking();
-                continue;
             };
-            let Job { task, ticket, .. } = running.jobs.pop_front().expect("the loop has checked");
-            match running.jobs.front_mut() {
+            match running.jobs.get_mut(count) {
                 Some(next) => next.ticket.start_on_host(),
-                None => running.open.group = None,
+                None => (running.group, is_open) = (None, false),
             }
-            let result = task.leave(result, &InOrder(()));
-            self.end_job(task, ticket, result);
+            running.jobs.drain(..count).for_each(|job| self.end_job(job, outcome.clone()));
         }
-        None
+    }
+
+    /// Moves job `number` from the backlog to the group. Returns whether it could.
+    fn add_to_group(&self, running: &mut Running, number: u64) -> bool {
+        let mut state = self.state.lock();
+        // A job that is not in the backlog is one that its own caller carries out.
+        let is_next = state.backlog.front().is_some_and(|job| job.ticket.number == number);
+        let Some(job) = is_next.then(|| state.backlog.pop_front()).flatten() else { return false };
+        drop(state);
+        running
+            .join(job, true)
+            .map(|refused| self.state.lock().backlog.push_front(refused))
+            .is_none()
     }
 
     /// Waits until the worker no longer needs what job `number` borrows from this thread.

@@ -4,6 +4,7 @@
 //! and `driver`.
 
 mod callbacks;
+mod chunks;
 mod connection;
 mod deadlock;
 mod dropped;
@@ -23,15 +24,16 @@ mod timing;
 mod wait;
 mod worker;
 
+pub(crate) use chunks::Chunks;
 pub(crate) use connection::Connection;
 pub(crate) use deadlock::{as_job, current_job};
 pub use event::{Event, EventFuture};
-pub(crate) use fence::{Fence, WaitPolicy};
-pub(crate) use group::{JobGroup, OpenGroup};
+use fence::{Fence, WaitPolicy};
+pub(crate) use group::JobGroup;
 pub(crate) use point::{BlockingCall, Dependencies, SyncPoint};
-pub(crate) use recorder::{KeepAlive, Recorder, Reserved, Resources};
-pub(crate) use stream::Stream;
-pub(crate) use task::{Cost, Detach, InCall, InOrder, Placement, Task};
+pub(crate) use recorder::{KeepAlive, Recorder, Reserved};
+use stream::Stream;
+pub(crate) use task::{Cost, Detach, Placement, Task};
 pub(crate) use timeline::Timeline;
 pub(crate) use timing::OnEnd;
 pub use timing::Times;

@@ -1,6 +1,8 @@
 //! Putting one operation's commands on a stream.
 
-use std::{any::Any, sync::Arc};
+use std::{any::Any, mem::ManuallyDrop, sync::Arc};
+
+use smallvec::SmallVec;
 
 use super::{Connection, Fence, Stream};
 use crate::{
@@ -15,32 +17,38 @@ pub(crate) type KeepAlive = Arc<dyn Any + Send + Sync>;
 /// Scratch memory that a task's placement has set aside for it.
 pub(crate) type Reserved = Box<dyn Any>;
 
-/// What submitted work uses besides its own device's handles.
+/// What submitted work uses besides its own device's handles. Dropping it frees nothing, since the
+/// work may still be running.
 #[derive(Default)]
-pub(crate) struct Resources {
-    owners: smallvec::SmallVec<[KeepAlive; 1]>,
+pub(super) struct Resources {
+    owners: ManuallyDrop<SmallVec<[KeepAlive; 1]>>,
     /// The bases of allocations that others own, and keep alive until the work has ended.
-    foreign: smallvec::SmallVec<[usize; 2]>,
+    foreign: SmallVec<[usize; 2]>,
+    /// One of those is the caller's own slice, which cannot be leaked.
+    has_lent_memory: bool,
+    /// It holds ordinary RAM because the device's staging memory was taken.
+    pub(super) ran_short: bool,
 }
 
 impl Resources {
     #[inline]
-    pub(crate) fn new() -> Self {
-        Self::default()
-    }
-
-    #[inline]
-    pub(crate) fn append(&mut self, mut other: Self) {
+    pub(super) fn append(&mut self, mut other: Self) {
         self.owners.append(&mut other.owners);
         self.foreign.append(&mut other.foreign);
+        other.release();
+    }
+
+    /// Frees it all. The work is known to be over.
+    #[inline]
+    pub(super) fn release(self) {
+        drop(ManuallyDrop::into_inner(self.owners));
     }
 
     /// Leaks it all, with the device's own memory, because the work may never end.
     #[cold]
-    pub(crate) fn abandon(self, connection: &Connection) {
+    pub(super) fn abandon(self, connection: &Connection) {
         connection.abandon();
         self.foreign.into_iter().for_each(leaks::insert);
-        std::mem::forget(self.owners);
     }
 }
 
@@ -50,60 +58,67 @@ pub(crate) struct Recorder<'a> {
     held: &'a mut Resources,
     /// `Some` while the last command was followed by `then`, with the fence if that gave one.
     concluded: Option<Option<Fence>>,
-    /// The work holds ordinary RAM because the device's staging memory was taken.
-    pub(super) ran_short: bool,
-    /// The driver has the caller's own slice, which cannot be leaked.
-    has_lent_memory: bool,
     /// What the work's placement set aside for it.
     pub(crate) reserved: Option<Reserved>,
 }
 
-impl<'a> Recorder<'a> {
-    /// `held` must be kept until the recorded work has ended, or else be abandoned.
-    pub(crate) unsafe fn new(stream: &'a Stream, then: Then, held: &'a mut Resources) -> Self {
+impl Stream {
+    /// Records `steps`, followed by `then`, and returns the fence if that asks for one. What the
+    /// commands use goes into `held`, after an error too.
+    #[inline]
+    pub(super) fn record(
+        &self,
+        then: Then,
+        held: &mut Resources,
+        steps: impl FnOnce(&mut Recorder<'_>) -> Result<()>,
+    ) -> Result<Option<Fence>> {
         // With no command, there is nothing to start.
         let concluded = (then == Then::Return).then_some(None);
-        let (ran_short, has_lent_memory) = (false, false);
-        Self { stream, then, held, concluded, ran_short, has_lent_memory, reserved: None }
+        let mut recorder = Recorder { stream: self, then, held, concluded, reserved: None };
+        steps(&mut recorder)?;
+        recorder.concluded.map_or_else(|| self.connection.watch(self.submit_marker(None, then)), Ok)
     }
 
+    /// Waits for work that has failed, or is no longer wanted, and lets go of what it holds.
+    pub(super) fn settle(&self, held: Resources) {
+        if held.has_lent_memory {
+            self.drain_until_over();
+        } else if self.drain().is_err() && self.connection.is_abandoned() {
+            return held.abandon(&self.connection);
+        }
+        held.release();
+    }
+}
+
+impl Recorder<'_> {
     /// Records on a stream of its own, and waits for it, after an error too.
     #[inline]
     pub(crate) fn run(
         connection: &Arc<Connection>,
-        record: impl FnOnce(&mut Recorder<'_>) -> Result<()>,
+        steps: impl FnOnce(&mut Recorder<'_>) -> Result<()>,
     ) -> Result<()> {
-        let (stream, mut held) = (connection.stream()?, Resources::new());
-        // SAFETY: `held` is dropped only after a wait for the stream has succeeded.
-        let mut recorder = unsafe { Recorder::new(&stream, Then::Wait, &mut held) };
-        let outcome = record(&mut recorder).and_then(|()| recorder.finish());
-        if outcome.is_err() && recorder.has_lent_memory {
-            stream.drain_until_over();
-        } else if outcome.is_err() && stream.drain().is_err() && connection.is_abandoned() {
-            held.abandon(connection);
+        let (stream, mut held) = (connection.stream()?, Resources::default());
+        let outcome = stream.record(Then::Wait, &mut held, steps).map(drop);
+        if outcome.is_ok() {
+            held.release()
+        } else {
+            stream.settle(held)
         }
         outcome
     }
 
-    /// The conditions of [`Driver`](crate::driver::Driver) apply to the command.
-    pub(crate) unsafe fn push(&mut self, command: Command<'_>) -> Result<()> {
-        // SAFETY: the caller's condition.
-        self.in_a_row(|recorder| unsafe { recorder.conclude(command) })
-    }
-
-    /// As [`Recorder::push`], for what is likely the last command. It saves a driver call.
+    /// Submits a command, to which the conditions of [`Driver`](crate::driver::Driver) apply. It
+    /// saves a driver call to say that it `is_last`, and does no harm if more follow after all.
     #[inline]
-    pub(crate) unsafe fn conclude(&mut self, command: Command<'_>) -> Result<()> {
-        let Stream { connection, raw, .. } = self.stream;
-        // SAFETY: the stream is live, the rest is the caller's condition, and the fence is new.
-        unsafe {
-            let fence = connection.watch(connection.driver().submit(*raw, command, self.then))?;
-            self.concluded = Some(fence.map(|raw| Fence::new(connection, raw)));
-        }
+    pub(crate) unsafe fn submit(&mut self, command: Command<'_>, is_last: bool) -> Result<()> {
+        let (stream, then) = (self.stream, if is_last { self.then } else { Then::More });
+        // SAFETY: the caller's condition.
+        let fence = stream.connection.watch(unsafe { stream.submit(command, then) })?;
+        self.concluded = is_last.then_some(fence);
         Ok(())
     }
 
-    /// Records `steps` as commands that more will follow, even those that call `conclude`.
+    /// Records `steps` as commands that more will follow, even those that say they are the last.
     pub(crate) fn in_a_row(&mut self, steps: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let then = std::mem::replace(&mut self.then, Then::More);
         let outcome = steps(self);
@@ -111,28 +126,10 @@ impl<'a> Recorder<'a> {
         outcome
     }
 
-    /// Makes sure that `then` follows the last command.
-    #[inline]
-    pub(crate) fn finish(&mut self) -> Result<()> {
-        if self.concluded.is_none() {
-            self.concluded =
-                Some(self.connection().watch(self.stream.submit_marker(None, self.then))?);
-        }
-        Ok(())
-    }
-
-    /// The fence behind the last command, if `then` asked for one.
-    #[inline]
-    pub(crate) fn into_fence(self) -> Option<Fence> {
-        self.concluded.flatten()
-    }
-
     /// Blocks until the commands so far have ended.
     pub(crate) fn wait(&mut self) -> Result<()> {
-        self.stream
-            .submit_marker(None, Then::Wait)
-            .map(drop)
-            .map_err(|error| self.connection().lose(error))
+        let waited = self.stream.submit_marker(None, Then::Wait);
+        waited.map(drop).map_err(|error| self.connection().lose(error))
     }
 
     #[inline]
@@ -142,14 +139,14 @@ impl<'a> Recorder<'a> {
 
     /// Notes that the work holds ordinary RAM in place of staging memory.
     pub(crate) fn note_shortage(&mut self) {
-        self.ran_short = true;
+        self.held.ran_short = true;
     }
 
     /// Notes memory that the work uses and this device does not own, in case the work's end can
     /// never be known. `is_lent` means that it is the caller's, and so cannot be leaked.
     #[inline]
     pub(crate) fn note_foreign(&mut self, base: usize, is_lent: bool) {
-        self.has_lent_memory |= is_lent;
+        self.held.has_lent_memory |= is_lent;
         self.held.foreign.push(base);
     }
 

@@ -1,4 +1,4 @@
-//! A driver's stream, and the calls on it that touch no memory.
+//! A driver's stream, and its reuse.
 
 use std::{sync::Arc, time::Duration};
 
@@ -65,17 +65,20 @@ impl Timeline {
 }
 
 impl Stream {
+    /// The conditions of [`Driver`] apply to the command.
+    #[inline]
+    pub(super) unsafe fn submit(&self, command: Command<'_>, then: Then) -> Result<Option<Fence>> {
+        // SAFETY: the stream is live, and the rest is the caller's condition.
+        let fence = unsafe { self.connection.driver().submit(self.raw, command, then) }?;
+        Ok(fence.map(|raw| Fence { connection: self.connection.clone(), raw }))
+    }
+
     /// Submits a marker, or with `after` a wait for that fence.
     pub(super) fn submit_marker(&self, after: Option<&Fence>, then: Then) -> Result<Option<Fence>> {
-        let connection = &self.connection;
-        assert!(after.is_none_or(|fence| Arc::ptr_eq(&fence.connection, connection)));
+        assert!(after.is_none_or(|fence| Arc::ptr_eq(&fence.connection, &self.connection)));
         let command = after.map_or(Command::Marker, |fence| Command::Await(fence.raw));
-        // SAFETY: the stream and `after` are live and of this driver, neither command touches
-        // memory, and the fence that comes back is new.
-        unsafe {
-            let fence = connection.driver().submit(self.raw, command, then)?;
-            Ok(fence.map(|raw| Fence::new(connection, raw)))
-        }
+        // SAFETY: `after` is a live fence of this driver, and neither command touches memory.
+        unsafe { self.submit(command, then) }
     }
 
     /// A fence behind all the work so far.

@@ -10,7 +10,8 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::{
-    Fence, Resources, Stream, SyncPoint, Timeline, callbacks, timeline::State, timing::Timing,
+    Fence, Stream, SyncPoint, Timeline, callbacks, recorder::Resources, timeline::State,
+    timing::Timing,
 };
 use crate::{Result, base::sync::atomic::Ordering, driver::RawStream};
 
@@ -127,6 +128,7 @@ impl Timeline {
             state.reports.extend(report.map(|report| (*last, report)));
         }
         self.complete(state, last);
+        retired.into_iter().for_each(|submission| submission.held.release());
     }
 
     /// Keeps the list of submissions short for a caller who never waits.

@@ -3,10 +3,11 @@
 use std::{cell::Cell, sync::Arc, time::Duration};
 
 use super::{
-    Cost, Dependencies, Detach, Event, Fence, InCall, InOrder, Placement, Recorder, Reserved,
-    Resources, SyncPoint, Task, Timeline, WaitPolicy,
+    Cost, Dependencies, Detach, Event, Fence, Placement, Reserved, SyncPoint, Task, Timeline,
+    WaitPolicy,
     callbacks::{self, Callback},
     deadlock,
+    recorder::Resources,
     submission::{MAX_SHARING_A_FENCE, MAX_STREAM_DEPTH, Submission},
     timeline::State,
     timing::Ticket,
@@ -64,8 +65,8 @@ impl Timeline {
             && self.poll(number - 1).unwrap_or(false);
         if ready && by_caller {
             ticket.start_on_host();
-            let result = task.run(ticket.admitted.clone().map(|()| &InOrder(())));
-            self.complete(self.note_end(ticket, result), number);
+            let outcome = task.end(ticket.admitted.clone().and_then(|()| task.run()));
+            self.complete(self.note_end(ticket, outcome), number);
             return event;
         }
 
@@ -75,7 +76,7 @@ impl Timeline {
             false if may_wait => Detach::Behind,
             false => Detach::Required,
         };
-        let borrows = task.borrows() && !task.detach(urgency, &InCall(()));
+        let borrows = task.borrows() && !task.detach(urgency);
         if borrows && !may_wait {
             // A task that has failed reads nothing, so it may outlive what it borrows.
             ticket.admitted = Err(Error::out_of_memory("there is no room to copy the data"));
@@ -131,17 +132,18 @@ impl Timeline {
         let job = Job { task, after, ticket };
         // Only the worker may take further jobs.
         let alone = if let WaitPolicy::Idle = policy { self.run_group(job) } else { Some(job) };
-        let Some(Job { task, mut ticket, .. }) = alone else { return };
-        ticket.start_on_host();
-        let admitted = ticket.admitted.clone().map(|()| &InOrder(()));
-        let result = deadlock::as_job(&self.point(number), || task.run(admitted));
-        self.end_job(task, ticket, result);
+        let Some(mut job) = alone else { return };
+        job.ticket.start_on_host();
+        let run = |()| deadlock::as_job(&self.point(number), || job.task.run());
+        let outcome = job.ticket.admitted.clone().and_then(run);
+        self.end_job(job, outcome);
     }
 
     /// Completes a job that ran on the host.
-    pub(super) fn end_job(&self, task: Box<dyn Task + Send>, ticket: Ticket, result: Result<()>) {
-        let (number, task) = (ticket.number, Some(task).filter(|task| task.owns_user_data()));
-        let mut state = self.note_end(ticket, result);
+    pub(super) fn end_job(&self, Job { task, ticket, .. }: Job, outcome: Result<()>) {
+        let (number, outcome) = (ticket.number, task.end(outcome));
+        let task = Some(task).filter(|task| task.owns_user_data());
+        let mut state = self.note_end(ticket, outcome);
         state.reports.extend(task.map(|task| (number, Box::new(move || drop(task)) as Callback)));
         self.complete(state, number);
     }
@@ -186,19 +188,18 @@ impl Timeline {
         // On OpenCL a later fence is a command of its own, which can land behind other queues' work.
         let then =
             if shares_fence || self.timed { Then::Return } else { Then::Fence { timed: false } };
-        let mut held = Resources::new();
-        let mut recorder = admitted.and(stream.as_ref().map_err(Error::clone)).map(|stream| {
-            // SAFETY: `held` goes into the submission, which is kept until its work has ended.
-            let mut recorder = unsafe { Recorder::new(stream, then, &mut held) };
-            recorder.reserved = reserved;
-            recorder
+        let mut held = Resources::default();
+        let submitted = admitted.and(stream).and_then(|stream| {
+            stream.record(then, &mut held, |recorder| {
+                recorder.reserved = reserved;
+                task.submit(recorder)
+            })
         });
-        let result = task.submit(recorder.as_mut().map_err(|error| error.clone()), &InOrder(()));
-        if recorder.as_ref().is_ok_and(|recorder| recorder.ran_short) {
+        if held.ran_short {
             self.ran_short.store(number, Ordering::Relaxed);
         }
-        let fence = recorder.ok().and_then(Recorder::into_fence).filter(|_| result.is_ok());
-        outcome.note(state, result);
+        let mut fence = None;
+        outcome.note(state, task.end(submitted.map(|behind| fence = behind)));
 
         let joins = state.unfenced > 0;
         state.unfenced += u64::from(fence.is_none());
@@ -240,7 +241,7 @@ pub(super) fn retry<T>(wait: impl Fn() -> Result<T>) -> Result<T> {
 struct Disposal<T>(Cell<Option<T>>);
 
 impl<T> Task for Disposal<T> {
-    fn run(&self, _: Result<&InOrder>) -> Result<()> {
+    fn run(&self) -> Result<()> {
         callbacks::run(|| drop(self.0.take()));
         Ok(())
     }

@@ -2,17 +2,11 @@
 
 use std::sync::{Arc, atomic::AtomicBool};
 
-use super::{Connection, Dependencies, OnEnd, OpenGroup, Recorder, Reserved, SyncPoint};
+use super::{Connection, Dependencies, JobGroup, OnEnd, Recorder, Reserved, SyncPoint};
 use crate::{Error, Result};
 
-/// Proof that all the work which [`Task::admit`] listed comes before the task. Only a timeline can
-/// make one.
-pub(crate) struct InOrder(pub(super) ());
-
-/// Proof that the call which queued a task has not returned, so what it borrows is still alive.
-pub(crate) struct InCall(pub(super) ());
-
-/// One operation for a timeline. Each is admitted once, and then either submitted or run.
+/// One operation for a timeline. It is admitted, and then submitted, run or joined to a group,
+/// unless it has already failed. In every case, [`Task::end`] is then given its outcome.
 pub(crate) trait Task {
     /// Adds the work on other timelines that the task must follow to `after`.
     fn admit(&self, _point: &SyncPoint, _after: &mut Dependencies) -> Result<()> {
@@ -40,7 +34,7 @@ pub(crate) trait Task {
     }
 
     /// Copies what it borrows, and returns whether it did.
-    fn detach(&mut self, _urgency: Detach, _: &InCall) -> bool {
+    fn detach(&mut self, _urgency: Detach) -> bool {
         false
     }
 
@@ -50,27 +44,28 @@ pub(crate) trait Task {
         None
     }
 
-    /// Adds the task to the open group, or opens one. Returns whether it did.
+    /// Adds the task to `group`, or opens one. Returns whether it did. It `has_company` if another
+    /// job is in the group, or is queued behind it.
     ///
     /// # Safety
     /// The task must not move or be dropped until the group has given its result, or is dropped.
     /// The group must not be leaked, and must not outlive the last task in it.
-    unsafe fn join(&self, _open: &mut OpenGroup, _: &InOrder) -> bool {
+    unsafe fn join(&self, _group: &mut Option<Box<dyn JobGroup>>, _has_company: bool) -> bool {
         false
     }
 
-    /// Ends a task that has joined a group, with the result that the group gave.
-    fn leave(&self, result: Result<()>, _: &InOrder) -> Result<()> {
-        result
+    /// Starts the task on a stream that waits for its dependencies.
+    fn submit(&self, _recorder: &mut Recorder<'_>) -> Result<()> {
+        Err(Error::unsupported("this work cannot go on a stream"))
     }
 
-    /// Starts the task on a stream that waits for its dependencies, or fails it with this error.
-    fn submit(&self, recorder: Result<&mut Recorder<'_>>, _: &InOrder) -> Result<()> {
-        recorder.and(Err(Error::unsupported("this work cannot go on a stream")))
-    }
+    /// Does the task to its end, now that its dependencies have ended.
+    fn run(&self) -> Result<()>;
 
-    /// Does the task to its end, now that its dependencies have ended, or fails it with this error.
-    fn run(&self, admitted: Result<&InOrder>) -> Result<()>;
+    /// Notes the outcome before any later work starts, and returns it as it should be reported.
+    fn end(&self, outcome: Result<()>) -> Result<()> {
+        outcome
+    }
 }
 
 /// Why a task is asked to copy what it borrows.

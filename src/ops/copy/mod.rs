@@ -9,14 +9,13 @@ use std::sync::{
 };
 
 use super::{
-    Cleared, Endpoint, Label, Route, Work,
-    direct::{self, DirectTransfer},
+    Cleared, Endpoint, Label, Route, Work, direct,
     endpoint::Backing,
     native, peers,
+    pipeline::Pipelined,
     plan::Plan,
     region::{Location, RegionCopy},
-    route,
-    staged::{self, StagedTransfer},
+    route, staged,
 };
 use crate::{
     Domain, Result,
@@ -178,12 +177,15 @@ impl Work for Transfer<'_> {
         gains.then(|| self.released.insert(Arc::default()).clone())
     }
 
-    fn staged<'a>(
-        &'a self,
-        cleared: Cleared<'a>,
-        has_company: bool,
-    ) -> Option<(&'a Domain, StagedTransfer<'a>)> {
-        let (host, plan) = self.across_link()?;
+    fn pipelined<'a>(&'a self, cleared: Cleared<'a>, has_company: bool) -> Option<Pipelined<'a>> {
+        let Some((host, plan)) = self.across_link() else {
+            let (copy, tuning) = (self.regions(cleared), self.tuning());
+            let is_direct =
+                self.via.is_none() && self.locations().iter().all(Location::is_resident);
+            let stores = direct::stores_for_copy(&copy, tuning);
+            return (has_company && is_direct && !direct::is_shift(&copy))
+                .then(|| Pipelined::copy(copy, None, stores, tuning));
+        };
         let domain = self.ends[host.other() as usize].domain()?;
         let (tuning, len) = (&domain.device().tuning, self.len());
         // The pipeline would have to drain for a transfer to go another way. That pays only for a
@@ -199,7 +201,7 @@ impl Work for Transfer<'_> {
         self.prefault(&copy);
         // The next borrowed source comes only once this one has been read.
         let stores = staged::stores_for(&copy, host, has_company && self.released.is_none());
-        let mut staged = staged::by_cores(&copy, host, stores);
+        let mut staged = Pipelined::copy(copy, Some(host.other()), stores, tuning);
         if let Some(released) = &self.released {
             let (move_piece, left) = (staged.move_piece, AtomicUsize::new(len));
             staged.move_piece = Box::new(move |range, room| {
@@ -210,12 +212,7 @@ impl Work for Transfer<'_> {
                 moved
             });
         }
-        Some((domain, staged))
-    }
-
-    fn direct<'a>(&'a self, cleared: Cleared<'a>) -> Option<DirectTransfer<'a>> {
-        let applies = self.via.is_none() && self.locations().iter().all(Location::is_resident);
-        applies.then(|| direct::in_pieces(self.regions(cleared), self.tuning()))?
+        Some(staged)
     }
 
     #[inline]

@@ -1,10 +1,9 @@
 //! Copying a borrowed source, so that a queued call can return before its transfer has run.
-
-use std::sync::Arc;
+#![forbid(unsafe_code)]
 
 use super::Transfer;
 use crate::{
-    cpu::{Stores, pages},
+    cpu::Stores,
     layout::Role,
     ops::{
         Endpoint, direct,
@@ -30,7 +29,7 @@ impl Transfer<'_> {
 
     /// Copies a source in RAM to `room`, which is new and takes its place.
     fn replace_source(&mut self, room: Endpoint<'static>) {
-        let (Some(to), Some(from)) = (room.own_region(), self.ends[1].own_region()) else { return };
+        let (to, from) = (room.own_region(), self.ends[1].own_region());
         let (copy, tuning) =
             (RegionCopy::new([to, from], self.layout.whole().packing(Role::Dst)), self.tuning());
         // A card's driver overlaps its own copy with the link's. To make up for that, this one uses
@@ -67,12 +66,10 @@ impl Transfer<'_> {
             _ if len > device.tuning.detach_up_to => None,
             _ => device.rings.reserve(len),
         };
-        let Some(reservation) = reservation else { return false };
-        let Ok(mut vec) = pages::reserve::<u8>(len) else { return false };
-        let (address, owner) = (vec.as_mut_ptr() as usize, Arc::new((vec, reservation)));
-        // SAFETY: the `Vec` has that room, and nothing else knows of it.
-        let mut room = unsafe { Endpoint::fresh_in(owner.clone(), address, len) };
-        room.backing = Backing::Ram { role: Role::Src, owner: Some(owner) };
+        let Some(Ok(mut room)) = reservation.map(|it| Endpoint::temporary(len, it)) else {
+            return false;
+        };
+        room.backing = Backing::Ram { role: Role::Src, owner: room.owner() };
         self.replace_source(room);
         self.is_detached = true;
         true

@@ -12,6 +12,7 @@ use std::{
     io,
     os::{fd::AsRawFd, unix::fs::MetadataExt},
     sync::{Arc, Weak},
+    time::SystemTime,
 };
 
 use rustix::{
@@ -19,7 +20,6 @@ use rustix::{
     process::{Resource, getrlimit},
 };
 
-use super::identity::{Identity, Version};
 use crate::base::{Mutex, PerProcess};
 
 /// With no more descriptors than this, a shortage is not the library's doing.
@@ -27,13 +27,29 @@ const FEW_DESCRIPTORS: usize = 8;
 /// How many descriptors of locked files one call checks again.
 const MAX_RECHECKS: usize = 64;
 
-/// Descriptors with equal keys are interchangeable, once [`Identity::confirms`] it.
+/// What stays the same while a file is open. Device and inode are not enough, since some network
+/// and FUSE file systems give one inode number to several files.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Key {
-    identity: Identity,
+    device: u64,
+    inode: u64,
+    origin: Origin,
     mode: OFlags,
-    /// The descriptor's own number, for a character device, which keeps state for each opening.
-    unshared: Option<i32>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Origin {
+    Created(SystemTime),
+    /// The file system keeps no time of creation. This is the number of the user's descriptor,
+    /// which a later file may have too, so the [`version`] must also agree.
+    OpenAs(i32),
+    /// The number of our own descriptor of a character device, which keeps state for each opening.
+    Unshared(i32),
+}
+
+/// What a write changes.
+fn version(it: &Metadata) -> (u64, [i64; 4]) {
+    (it.len(), [it.mtime(), it.mtime_nsec(), it.ctime(), it.ctime_nsec()])
 }
 
 #[derive(Default)]
@@ -49,8 +65,6 @@ fn table() -> &'static Mutex<Table> {
 
 struct Shared {
     key: Key,
-    /// The file as it was when this was made.
-    version: Version,
     /// Taken only by `drop`.
     file: Option<File>,
 }
@@ -65,37 +79,10 @@ pub(super) fn mode_of(file: &File) -> io::Result<OFlags> {
     Ok(fcntl_getfl(file)? & relevant)
 }
 
-impl Key {
-    fn new(file: &File, metadata: &Metadata, mode: OFlags) -> Self {
-        Self { identity: Identity::of(file, metadata), mode, unshared: None }
-    }
-
-    fn in_use(&self) -> Option<Descriptor> {
-        table().lock().in_use.get(self).and_then(Weak::upgrade).map(Descriptor)
-    }
-}
-
 impl Descriptor {
     /// A descriptor that reads and writes as `file` does.
     pub(super) fn of(file: &File) -> io::Result<Self> {
-        let metadata = file.metadata()?;
-        Self::find_or_open(Key::new(file, &metadata, mode_of(file)?), &metadata, || {
-            file.try_clone()
-        })
-    }
-
-    /// A descriptor that reads what `file` does. To share one takes no system call, because no
-    /// flag that can change affects what is read.
-    #[inline]
-    pub(super) fn for_reading(file: &File, metadata: &Metadata, mode: OFlags) -> io::Result<Self> {
-        Self::for_reading_as(Key::new(file, metadata, mode), file, metadata)
-    }
-
-    #[inline]
-    fn for_reading_as(key: Key, file: &File, metadata: &Metadata) -> io::Result<Self> {
-        let shared =
-            key.in_use().filter(|it| key.identity.confirms(metadata, || Some(it.0.version)));
-        shared.map_or_else(|| Self::find_or_open(key, metadata, || file.try_clone()), Ok)
+        Self::in_mode(file, mode_of(file)?, || file.try_clone())
     }
 
     /// As [`Descriptor::of`], without `O_DIRECT`.
@@ -116,11 +103,23 @@ impl Descriptor {
     /// A duplicate would not do, because it shares its flags with the user's.
     #[cfg(target_os = "linux")]
     fn reopened(file: &File, mode: OFlags) -> io::Result<Self> {
-        let metadata = file.metadata()?;
-        Self::find_or_open(Key::new(file, &metadata, mode), &metadata, || {
+        Self::in_mode(file, mode, || {
             let path = format!("/proc/self/fd/{}", file.as_raw_fd());
             Ok(rustix::fs::open(path, mode | OFlags::CLOEXEC, rustix::fs::Mode::empty())?.into())
         })
+    }
+
+    fn in_mode(
+        file: &File,
+        mode: OFlags,
+        open: impl FnOnce() -> io::Result<File>,
+    ) -> io::Result<Self> {
+        let metadata = file.metadata()?;
+        // Some file systems report zero for a time that they do not keep.
+        let created = metadata.created().ok().filter(|time| *time > SystemTime::UNIX_EPOCH);
+        let origin = created.map_or(Origin::OpenAs(file.as_raw_fd()), Origin::Created);
+        let key = Key { device: metadata.dev(), inode: metadata.ino(), origin, mode };
+        Self::find_or_open(key, &metadata, open)
     }
 
     fn find_or_open(
@@ -128,13 +127,14 @@ impl Descriptor {
         metadata: &Metadata,
         open: impl FnOnce() -> io::Result<File>,
     ) -> io::Result<Self> {
-        let Key { identity, mode, .. } = key;
         // The user can change the flags of a duplicate through the original.
-        let suits = |ours: &File| {
-            mode_of(ours).is_ok_and(|current| current == mode)
-                && identity.confirms(metadata, || ours.metadata().ok().as_ref().map(Version::of))
+        let suits = move |ours: &File| {
+            mode_of(ours).is_ok_and(|mode| mode == key.mode)
+                && (matches!(key.origin, Origin::Created(_))
+                    || ours.metadata().is_ok_and(|it| version(&it) == version(metadata)))
         };
-        if let Some(shared) = key.in_use().filter(|shared| suits(shared.file())) {
+        let in_use = table().lock().in_use.get(&key).and_then(Weak::upgrade).map(Self);
+        if let Some(shared) = in_use.filter(|shared| suits(shared.file())) {
             return Ok(shared);
         }
 
@@ -150,9 +150,9 @@ impl Descriptor {
         #[allow(clippy::cast_possible_truncation, reason = "modes have 16 bits on some systems")]
         let kind = FileType::from_raw_mode(metadata.mode() as _);
         if !matches!(kind, FileType::RegularFile | FileType::BlockDevice) {
-            key.unshared = Some(ours.as_raw_fd());
+            key.origin = Origin::Unshared(ours.as_raw_fd());
         }
-        let shared = Arc::new(Shared { key, version: Version::of(metadata), file: Some(ours) });
+        let shared = Arc::new(Shared { key, file: Some(ours) });
         table().lock().in_use.insert(key, Arc::downgrade(&shared));
         Ok(Self(shared))
     }
@@ -192,7 +192,7 @@ impl Drop for Shared {
 }
 
 fn close_unless_locked(key: Key, file: File) {
-    if key.unshared.is_none() && has_record_lock(&file) {
+    if !matches!(key.origin, Origin::Unshared(_)) && has_record_lock(&file) {
         table().lock().locked.push_back((key, file));
     }
 }
@@ -204,8 +204,7 @@ fn close_unless_locked(key: Key, file: File) {
 #[expect(clippy::cast_possible_truncation, reason = "the lock types are small numbers")]
 fn has_record_lock(file: &File) -> bool {
     // SAFETY: the struct holds only integers. Zeros stand for the whole file.
-    let mut lock: libc::flock = unsafe { std::mem::zeroed() };
-    lock.l_type = libc::F_WRLCK as _;
+    let mut lock = libc::flock { l_type: libc::F_WRLCK as _, ..unsafe { std::mem::zeroed() } };
     // SAFETY: the descriptor is open, and the call writes only the struct.
     let status = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_GETLK, &raw mut lock) };
     status == 0 && i32::from(lock.l_type) != libc::F_UNLCK && lock.l_pid != -1
@@ -218,9 +217,9 @@ fn has_record_lock(_: &File) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use std::{os::unix::fs::FileExt, time::Duration, time::SystemTime};
+    use std::{os::unix::fs::FileExt, time::Duration};
 
-    use super::{super::identity::Origin, *};
+    use super::*;
 
     #[test]
     fn files_with_one_inode_number_are_kept_apart() -> io::Result<()> {
@@ -231,10 +230,9 @@ mod tests {
             for (origin, text) in origins.into_iter().zip(["old", "newer"]) {
                 let file = tempfile::tempfile()?;
                 file.write_all_at(text.as_bytes(), 0)?;
-                let (metadata, identity) =
-                    (file.metadata()?, Identity { device: 0, inode: 1, origin });
-                let key = Key { identity, mode: mode_of(&file)?, unshared: None };
-                let reader = Descriptor::for_reading_as(key, &file, &metadata)?;
+                let metadata = file.metadata()?;
+                let key = Key { device: 0, inode: 1, origin, mode: mode_of(&file)? };
+                let reader = Descriptor::find_or_open(key, &metadata, || file.try_clone())?;
                 let writer = Descriptor::find_or_open(key, &metadata, || file.try_clone())?;
                 assert!(Arc::ptr_eq(&reader.0, &writer.0), "one file has one descriptor");
                 let mut found = [0; 8];

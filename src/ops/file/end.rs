@@ -1,12 +1,11 @@
 //! The file's end of a running transfer: which descriptor serves a read, and what sizes suit it.
-#![forbid(unsafe_code)]
 
-use std::{fs::File, mem::MaybeUninit};
+use std::{fs::File, slice};
 
 use super::positional;
 #[cfg(target_os = "linux")]
 use super::{cold::ColdRange, unbuffered};
-use crate::{Error, Result, cpu::copiers, layout::Layout};
+use crate::{Error, Result, cpu::copiers, layout::Layout, ops::region::Region};
 
 /// How far short runs are gathered into one system call.
 #[derive(Clone, Copy)]
@@ -68,8 +67,11 @@ impl<'a> FileEnd<'a> {
         self.uses_disk.then_some(Gathering::DISK.buffer)
     }
 
-    pub(super) fn read(&self, offset: usize, buffer: &mut [MaybeUninit<u8>]) -> Result<()> {
+    /// Fills a resident region.
+    pub(super) fn read(&self, offset: usize, room: Region<'_>) -> Result<()> {
         let position = self.position + offset as u64;
+        // SAFETY: the region is this thread's to write.
+        let buffer = unsafe { slice::from_raw_parts_mut(room.pointer().cast(), room.len()) };
         #[cfg(target_os = "linux")]
         if match &self.cold {
             Some(cold) => cold.try_read(position, buffer),
@@ -80,7 +82,10 @@ impl<'a> FileEnd<'a> {
         positional::read_exact_at(self.file, buffer, position).map_err(Error::io)
     }
 
-    pub(super) fn write(&self, offset: usize, data: &[u8]) -> Result<()> {
+    /// Writes out a resident region.
+    pub(super) fn write(&self, offset: usize, data: Region<'_>) -> Result<()> {
+        // SAFETY: nothing writes a region that an operation reads.
+        let data = unsafe { slice::from_raw_parts(data.pointer(), data.len()) };
         positional::write_all_at(self.file, data, self.position + offset as u64).map_err(Error::io)
     }
 }

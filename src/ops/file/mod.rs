@@ -5,37 +5,32 @@ mod checked;
 #[cfg(target_os = "linux")]
 mod cold;
 mod convert;
-#[cfg(unix)]
+#[cfg_attr(not(unix), path = "handle.rs")]
 mod descriptor;
 mod end;
-#[cfg(unix)]
-mod identity;
 mod positional;
 mod runs;
 mod sync;
 #[cfg(target_os = "linux")]
 mod unbuffered;
 
-use std::{borrow::Borrow, fs::File, ops::Range, sync::OnceLock};
+use std::{borrow::Borrow, fs::File, ops::Range};
 
-pub(crate) use checked::{CheckedFile, OwnedFile};
+pub(crate) use checked::CheckedFile;
 pub(crate) use convert::Conversion;
+use descriptor::Descriptor;
 use end::FileEnd;
 pub(crate) use sync::FileSync;
 
 use super::{
-    Cleared, Endpoint, Label, Route, Work,
-    direct::{self, DirectTransfer},
-    mapped,
-    region::Region,
-    staged::{Pipeline, StagedTransfer},
+    Cleared, Endpoint, Label, Route, Work, direct, mapped,
+    pipeline::{self, Pace, Pipelined},
+    region::{Region, Span},
 };
 use crate::{
-    Domain, Result,
+    Error, Result,
     access::{Access, Claims},
-    cpu::copiers,
     device::Ring,
-    driver::MapMode,
     layout::{Layout, Role},
 };
 
@@ -64,7 +59,7 @@ impl<'f> FileTransfer<CheckedFile<'f>> {
         (file, position): (CheckedFile<'f>, u64),
         layout: Layout,
     ) -> Self {
-        let (role, is_direct) = (file.memory_role(), file.is_direct());
+        let (role, is_direct) = (file.memory_role, file.is_direct);
         assert!(memory.fits(&layout, role));
         Self { operation, role, memory, layout, file, position, is_direct, conversion: None }
     }
@@ -76,7 +71,7 @@ impl<'f> FileTransfer<CheckedFile<'f>> {
         layout: Layout,
         conversion: Conversion,
     ) -> Self {
-        assert!(file.0.memory_role() == Role::Dst);
+        assert!(file.0.memory_role == Role::Dst);
         let converted = Layout::Flat(layout.bytes() / conversion.from * conversion.to);
         let conversion = Some(Box::new((conversion, layout)));
         Self { conversion, ..Self::new("load", memory, file, converted) }
@@ -84,8 +79,9 @@ impl<'f> FileTransfer<CheckedFile<'f>> {
 
     /// The same transfer, able to outlive the user's `File`.
     #[inline]
-    pub(crate) fn into_owned(self) -> Result<FileTransfer<OwnedFile>> {
-        let file = self.file.to_owned().map_err(|error| self.with_site(error))?;
+    pub(crate) fn into_owned(self) -> Result<FileTransfer<Descriptor>> {
+        let file =
+            Descriptor::of(self.file.file).map_err(|error| self.with_site(Error::io(error)))?;
         let Self { operation, role, memory, layout, position, is_direct, conversion, .. } = self;
         Ok(FileTransfer { operation, role, memory, layout, file, position, is_direct, conversion })
     }
@@ -115,36 +111,6 @@ impl<F: Borrow<File> + Sync> FileTransfer<F> {
         runs::cost(self.layout_in_file(), self.role.other()).max(self.layout.bytes())
     }
 
-    /// Moves one range of the packed order. `memory` is resident. If `is_packed`, it holds just
-    /// that range, and otherwise it is the transfer's own.
-    fn move_piece(
-        &self,
-        file: &FileEnd<'_>,
-        range: Range<usize>,
-        (memory, is_packed): (Region<'_>, bool),
-    ) -> Result<()> {
-        let (mut window, _) = self.layout.whole().part(range.clone());
-        window.packed = is_packed.then_some(self.role);
-        let span = window.span(self.role);
-        let base = memory.slice(0..span.end).pointer();
-        // SAFETY: the window lies within the region. Its bytes there are this thread's to write
-        // for a load, and to read for a store.
-        unsafe {
-            match (self.role, self.conversion.as_deref()) {
-                (Role::Src, _) => runs::store(file, &window, base),
-                (Role::Dst, None) => runs::load(file, &window, base),
-                (Role::Dst, Some((conversion, layout))) => {
-                    conversion.load((file, layout), range, base.add(span.start))
-                }
-            }
-        }
-    }
-
-    /// Writes to one file take its lock in turn, so more threads would only queue up.
-    fn is_parallel(&self) -> bool {
-        self.role == Role::Dst
-    }
-
     /// Whether a system call can take the memory itself.
     fn is_within_reach(&self) -> bool {
         let memory = self.memory.location();
@@ -164,38 +130,39 @@ impl<F: Borrow<File> + Sync> FileTransfer<F> {
         !memory.is_resident() && self.cost() < below
     }
 
-    /// The transfer by way of pinned memory.
-    fn by_cores<'a>(&'a self, cleared: Cleared<'a>) -> StagedTransfer<'a> {
-        let file = self.file_end();
-        StagedTransfer {
-            memory: (self.memory.region(cleared), self.role),
-            window: self.layout.whole(),
-            piece: file.piece(),
-            move_piece: Box::new(move |range, room| self.move_piece(&file, range, (room, true))),
-            cost: self.cost(),
-            is_parallel: self.is_parallel(),
-            written_on_host: 0..0,
-        }
-    }
-
-    /// `memory` is resident.
-    fn in_place(&self, memory: Region<'_>) -> Result<()> {
-        let (len, cost, file) = (self.layout.bytes(), self.cost(), self.file_end());
+    /// The transfer in pieces: in place if `memory` is resident, and otherwise through pinned memory.
+    /// To [touch](direct::touch) the memory first is right only if it cannot be a map of the file.
+    fn in_pieces<'a>(&'a self, memory: Region<'a>, touches: bool) -> Pipelined<'a> {
+        let (file, role, window) = (self.file_end(), self.role, self.layout.whole());
         let tuning = &self.memory.location().device.tuning;
-        if !self.is_parallel() || cost < file.piece().unwrap_or(tuning.parallel_from) {
-            return self.move_piece(&file, 0..len, (memory, false));
-        }
-        let flat = file.piece().unwrap_or_else(|| direct::piece_for(cost, tuning));
-        let failure = OnceLock::new();
-        let threads = file.piece().map_or_else(|| tuning.threads_for(cost), |_| copiers::threads());
-        copiers::for_each_piece(threads, len, self.layout.whole().piece(flat, cost), |range| {
-            if failure.get().is_none() {
-                _ = self
-                    .move_piece(&file, range, (memory, false))
-                    .map_err(|error| failure.set(error));
+        let pace = match role {
+            // Writes to one file take its lock in turn.
+            Role::Src => Pace::Serial(file.piece().unwrap_or(tuning.piece)),
+            Role::Dst => file.piece().map_or(Pace::Memory, Pace::Disk),
+        };
+        let move_piece = move |range: Range<usize>, room: Option<Region<'_>>| {
+            let (mut window, _) = self.layout.whole().part(range.clone());
+            window.packed = room.map(|_| role);
+            let memory = room.unwrap_or(memory);
+            if touches && window.dense(role).is_some() {
+                direct::touch(memory.slice(window.span(role)));
             }
-        });
-        failure.into_inner().map_or(Ok(()), Err)
+            match self.conversion.as_deref() {
+                Some((it, layout)) => {
+                    it.load(&file, layout, range, memory.slice(window.span(role)))
+                }
+                None => runs::transfer(&file, &window, (memory, role)),
+            }
+        };
+        Pipelined {
+            device_end: (!memory.is_resident()).then_some((memory, role)),
+            move_piece: Box::new(move_piece),
+            spans: role.pair(memory.span(&window, role), Span::default()),
+            cost: self.cost(),
+            window,
+            pace,
+            tuning,
+        }
     }
 }
 
@@ -223,52 +190,32 @@ impl<F: Borrow<File> + Sync> Work for FileTransfer<F> {
     }
 
     /// Stores stay out, since those to one place in a file must not overtake one another.
-    fn staged<'a>(
-        &'a self,
-        cleared: Cleared<'a>,
-        has_company: bool,
-    ) -> Option<(&'a Domain, StagedTransfer<'a>)> {
-        let (domain, is_load) = (self.memory.domain()?, self.role == Role::Dst);
-        (is_load && !self.is_within_reach() && (has_company || !self.is_small()))
-            .then(|| (domain, self.by_cores(cleared)))
-    }
-
-    fn direct<'a>(&'a self, cleared: Cleared<'a>) -> Option<DirectTransfer<'a>> {
-        let memory = Some(self.memory.region(cleared))
-            .filter(|it| self.role == Role::Dst && it.is_resident())?;
-        let (first, span, file) =
-            (memory.place.address(), self.layout.span(Role::Dst), self.file_end());
-        Some(DirectTransfer {
-            window: self.layout.whole(),
-            cost: self.cost(),
-            spans: [first + span.start..first + span.end, 0..0],
-            piece: file.piece(),
-            move_piece: Box::new(move |range| {
-                if let Some(start) = self.layout.dense(Role::Dst) {
-                    direct::touch(memory.skip(start).slice(range.clone()));
-                }
-                self.move_piece(&file, range, (memory, false))
-            }),
-            tuning: &memory.device.tuning,
-        })
+    fn pipelined<'a>(&'a self, cleared: Cleared<'a>, has_company: bool) -> Option<Pipelined<'a>> {
+        let memory = self.memory.region(cleared);
+        let gains = has_company || !(memory.is_resident() || self.is_small());
+        (self.role == Role::Dst && gains && !memory.maps_freely())
+            .then(|| self.in_pieces(memory, memory.is_resident()))
     }
 
     fn run(&self, cleared: Cleared<'_>) -> Result<()> {
-        if let Some(outcome) =
-            self.is_small().then(|| self.by_cores(cleared).in_one_chunk()).flatten()
+        let memory = self.memory.region(cleared);
+        if self.is_small()
+            && let Some(outcome) = self.in_pieces(memory, false).in_one_chunk()
         {
             return outcome;
         }
-        let memory = self.memory.region(cleared);
         if !self.is_within_reach() {
-            return Pipeline::run(self.by_cores(cleared), Ring::pinned(memory.device));
+            return pipeline::run(self.in_pieces(memory, false), Ring::pinned(memory.device));
         }
-        let mode = match self.role {
-            Role::Src => MapMode::Read,
-            Role::Dst if self.layout.dense(Role::Dst).is_some() => MapMode::Overwrite,
-            Role::Dst => MapMode::Modify,
-        };
-        let wanted = (memory, self.layout.span(self.role), mode);
-        mapped::with_maps([wanted], |[memory]| self.in_place(memory))
+        mapped::with_maps([(memory, self.role)], &self.layout.whole(), |[memory]| {
+            let transfer = self.in_pieces(memory, false);
+            match transfer.pace {
+                Pace::Memory if transfer.cost >= transfer.tuning.parallel_from => {
+                    pipeline::run(transfer, None)
+                }
+                Pace::Disk(request) if transfer.cost >= request => pipeline::run(transfer, None),
+                _ => (transfer.move_piece)(0..self.layout.bytes(), None),
+            }
+        })
     }
 }

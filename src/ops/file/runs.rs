@@ -1,12 +1,13 @@
 //! Moves the runs of a layout between a file and RAM. Short neighbours share a system call.
+#![forbid(unsafe_code)]
 
-use std::{ops::Range, slice};
+use std::ops::Range;
 
 use super::end::{FileEnd, Gathering};
 use crate::{
-    Error, Result,
-    cpu::pages,
+    Result,
     layout::{Layout, Role, Window},
+    ops::{Endpoint, direct, region::Region},
 };
 
 /// Bounds the list of one call's runs, which may overlap in the file.
@@ -65,52 +66,32 @@ fn for_each_call(
     outcome.and_then(|()| each(span, &runs))
 }
 
-/// # Safety
-/// The window's destination, counted from `memory`, is this thread's to write.
-pub(super) unsafe fn load(file: &FileEnd<'_>, window: &Window<'_>, memory: *mut u8) -> Result<()> {
-    // SAFETY: the caller's condition. Each slice is done with before the next is made.
-    let room =
-        |run: &Run| unsafe { slice::from_raw_parts_mut(memory.add(run.in_memory).cast(), run.len) };
-    let mut buffer = None;
-    for_each_call(window, (Role::Src, file.gathering()), |span, runs| {
-        if let [run] = runs {
-            return file.read(run.in_file, room(run));
-        }
-        let buffer = match &mut buffer {
-            Some(buffer) => buffer,
-            none => none.insert(pages::allocate(file.gathering().buffer)?),
-        };
-        // SAFETY: the buffer is ours, and runs share a call only as far as they fit in it.
-        let read = unsafe { slice::from_raw_parts_mut(buffer.place.pointer(), span.len()) };
-        file.read(span.start, read)?;
-        for run in runs {
-            room(run).copy_from_slice(&read[run.in_file - span.start..][..run.len]);
-        }
-        Ok(())
-    })
-}
-
-/// # Safety
-/// The window's source, counted from `memory`, is initialised, and nothing writes it meanwhile.
-pub(super) unsafe fn store(
+/// Loads or stores a window. `memory` is resident, and is the end that has `role`.
+pub(super) fn transfer(
     file: &FileEnd<'_>,
     window: &Window<'_>,
-    memory: *const u8,
+    (memory, role): (Region<'_>, Role),
 ) -> Result<()> {
-    // SAFETY: the caller's condition.
-    let bytes = |run: &Run| unsafe { slice::from_raw_parts(memory.add(run.in_memory), run.len) };
-    let mut buffer = Vec::new();
-    for_each_call(window, (Role::Dst, file.gathering()), |span, runs| {
-        if let [run] = runs {
-            return file.write(run.in_file, bytes(run));
+    let in_memory = |run: &Run| memory.slice(run.in_memory..run.in_memory + run.len);
+    let mut buffer = None;
+    for_each_call(window, (role.other(), file.gathering()), |span, runs| {
+        let buffer = match (runs, &mut buffer) {
+            ([run], _) if role == Role::Dst => return file.read(run.in_file, in_memory(run)),
+            ([run], _) => return file.write(run.in_file, in_memory(run)),
+            (_, Some(buffer)) => buffer,
+            (_, none) => none.insert(Endpoint::temporary(file.gathering().buffer, ())?),
+        };
+        let gathered = buffer.own_region().slice(0..span.len());
+        let copy_runs = || {
+            for run in runs {
+                let at = run.in_file - span.start;
+                direct::copy_run(role.pair(in_memory(run), gathered.slice(at..at + run.len)));
+            }
+        };
+        if role == Role::Dst {
+            return file.read(span.start, gathered).map(|()| copy_runs());
         }
-        buffer
-            .try_reserve(span.len().saturating_sub(buffer.len()))
-            .map_err(Error::out_of_memory)?;
-        buffer.resize(span.len(), 0);
-        for run in runs {
-            buffer[run.in_file - span.start..][..run.len].copy_from_slice(bytes(run));
-        }
-        file.write(span.start, &buffer)
+        copy_runs();
+        file.write(span.start, gathered)
     })
 }

@@ -3,7 +3,7 @@
 
 use std::{borrow::Borrow, fs::File};
 
-use super::OwnedFile;
+use super::Descriptor;
 use crate::{
     Domain, Error, Result,
     access::Claims,
@@ -13,16 +13,17 @@ use crate::{
 pub(crate) struct FileSync {
     /// The queue's, for errors.
     domain: Domain,
-    file: OwnedFile,
+    file: Descriptor,
 }
 
 impl FileSync {
     pub(crate) fn new(domain: &Domain, file: &File) -> Result<Self> {
-        let file = OwnedFile::of(file).map_err(|error| domain.with_site("sync", error))?;
+        let file =
+            Descriptor::of(file).map_err(|error| domain.with_site("sync", Error::io(error)))?;
         Ok(Self { domain: domain.clone(), file })
     }
 
-    pub(crate) fn file(&self) -> &OwnedFile {
+    pub(crate) fn file(&self) -> &Descriptor {
         &self.file
     }
 }

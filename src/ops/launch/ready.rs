@@ -111,15 +111,18 @@ impl<'a> Ready<'a> {
         // SAFETY: each place is cleared, or is a stand-in, which `run` keeps until the pass has
         // ended. The caller of `Launch::new` promised the rest.
         let recorded = unsafe {
-            recorder.conclude(Command::Custom(&|target| {
-                function.launch(
-                    backend,
-                    target,
-                    &self.bindings,
-                    &self.launch.shape,
-                    &mut made.borrow_mut(),
-                )
-            }))
+            recorder.submit(
+                Command::Custom(&|target| {
+                    function.launch(
+                        backend,
+                        target,
+                        &self.bindings,
+                        &self.launch.shape,
+                        &mut made.borrow_mut(),
+                    )
+                }),
+                true,
+            )
         };
         recorder.hold(made.into_inner().into_iter().map(KeepAlive::from));
         recorded

@@ -1,4 +1,5 @@
 //! Fills on a device: by the driver, by a kernel, or by doubling a seed.
+#![forbid(unsafe_code)]
 
 use super::{chunks, copy_run, kernels, kernels_reach};
 use crate::{
@@ -54,9 +55,11 @@ pub(in crate::ops) fn fill(
         if by_kernel {
             return kernels::fill(recorder, dst, pattern);
         }
-        let command = Command::Fill { dst: dst.place, len: dst.len(), pattern };
-        // SAFETY: the chunk is within the region, and starts on a whole pattern.
-        unsafe { if is_last { recorder.conclude(command) } else { recorder.push(command) } }
+        recorder.submit_on(
+            &[dst],
+            Command::Fill { dst: dst.place, len: dst.len(), pattern },
+            is_last,
+        )
     })
 }
 

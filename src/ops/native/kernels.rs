@@ -51,7 +51,7 @@ pub(super) fn fill(recorder: &mut Recorder<'_>, dst: Region<'_>, pattern: &[u8])
     repeated.iter_mut().zip(pattern.iter().cycle()).for_each(|(slot, byte)| *slot = *byte);
     let threads = (len / WORD).div_ceil(stride * rounds) * stride;
     // SAFETY: the kernel writes `len` bytes from the place, which are the region.
-    unsafe { recorder.push(launch(Helper::Fill, &[dst.place], &values, threads)) }
+    unsafe { recorder.submit(launch(Helper::Fill, &[dst.place], &values, threads), false) }
 }
 
 /// A flat copy.
@@ -64,7 +64,7 @@ pub(super) fn copy(
     let values = [dst.offset, src.offset, copy.len()].map(|v| v as u64);
     let threads = if is_cpu(device) { 1 } else { (copy.len() / WORD).min(MAX_THREADS) };
     // SAFETY: the kernel copies exactly the run, with any number of threads.
-    unsafe { recorder.push(launch(Helper::Copy, &[dst, src], &values, threads)) }
+    unsafe { recorder.submit(launch(Helper::Copy, &[dst, src], &values, threads), false) }
 }
 
 /// How many threads share a run, as a power of two. A CPU's threads gain nothing by sharing.
@@ -85,7 +85,7 @@ pub(super) fn copy_shape(
     device: &Device,
     copy: &RegionCopy<'_>,
 ) -> Result<bool> {
-    match copy.layout() {
+    match copy.window().layout {
         Layout::Grid(grid) if grid.axes.len() <= 2 => {
             copy_rect(recorder, device, copy, Grid::clone(grid)).map(|()| true)
         }
@@ -115,7 +115,9 @@ fn copy_rect(
         let values = values.map(|three| three.map(|v| v as u64));
         let threads = (end.div_ceil(width) - start / width) << bits;
         // SAFETY: the kernel clips each row to `start..end`, which is within the window.
-        unsafe { recorder.push(launch(Helper::CopyRect, &ends, values.as_flattened(), threads)) }?;
+        unsafe {
+            recorder.submit(launch(Helper::CopyRect, &ends, values.as_flattened(), threads), false)
+        }?;
     }
     Ok(())
 }
@@ -163,7 +165,9 @@ fn copy_parts(recorder: &mut Recorder<'_>, device: &Device, copy: &RegionCopy<'_
         let values = [table.place.offset, count, bits as usize].map(|v| v as u64);
         let memory = [dst, src, table.place];
         // SAFETY: the entries are runs of the window.
-        unsafe { recorder.push(launch(Helper::CopyParts, &memory, &values, count << bits)) }?;
+        unsafe {
+            recorder.submit(launch(Helper::CopyParts, &memory, &values, count << bits), false)
+        }?;
         done += part.len();
     }
     Ok(true)

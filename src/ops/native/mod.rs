@@ -13,7 +13,29 @@ pub(super) use shift::Bounce;
 use std::ops::Range;
 
 use super::region::{Location, Region, RegionCopy};
-use crate::{Kind, Result, base::Place, device::Device, driver::Command, schedule::Recorder};
+use crate::{
+    Kind, Result, base::Place, device::Device, driver::Command, layout::Window, schedule::Recorder,
+};
+
+impl Recorder<'_> {
+    /// As [`Recorder::submit`], for a command that keeps within `regions`. Any other is a panic.
+    #[inline]
+    pub(super) fn submit_on(
+        &mut self,
+        regions: &[Region<'_>],
+        command: Command<'_>,
+        is_last: bool,
+    ) -> Result<()> {
+        assert!(command.touches_only(|at, len| regions.iter().any(|it| it.contains(at, len))));
+        // SAFETY: its bytes are those of regions, which are the operation's until its work has ended.
+        unsafe { self.submit(command, is_last) }
+    }
+}
+
+/// How much of a shape may go in one copy, so that its table of runs stays small.
+pub(super) fn largest_chunk(window: &Window<'_>) -> usize {
+    window.mean_run().saturating_mul(1 << 16)
+}
 
 /// Carries out a copy on a stream of its own, and waits for it.
 #[inline]
@@ -46,7 +68,7 @@ pub(super) fn goes_by_host(device: &Device, ends: [Location<'_>; 2]) -> bool {
     dst != src && !device.connection.driver().copies(dst, src) && !kernels_reach(device, &ends)
 }
 
-/// A flat copy that does not overlap itself. It saves a driver call to say that it `is_last`.
+/// A flat copy that does not overlap itself.
 #[inline]
 fn copy_run(
     recorder: &mut Recorder<'_>,
@@ -69,9 +91,7 @@ fn copy_run(
         let via = recorder.host_scratch(device, len.min(device.tuning.bounce))?;
         return bounce(recorder, device, copy, via, false);
     }
-    let command = Command::Copy { dst, src, len };
-    // SAFETY: both regions hold `len` bytes.
-    unsafe { if is_last { recorder.conclude(command) } else { recorder.push(command) } }
+    recorder.submit_on(&copy.ends(), Command::Copy { dst, src, len }, is_last)
 }
 
 /// The chunks of `0..len`.

@@ -1,4 +1,5 @@
 //! Rects and batches on a device: by the driver's rect call, by a kernel, or as a list of runs.
+#![forbid(unsafe_code)]
 
 use super::{chunks, copy_run, kernels, kernels_reach};
 use crate::{
@@ -81,14 +82,14 @@ fn copy_rows(recorder: &mut Recorder<'_>, device: &Device, copy: &RegionCopy<'_>
         && window.range.start.is_multiple_of(width)
         && window.len().is_multiple_of(width)
     {
-        window.for_each_strip(drop, |strip| {
+        window.for_each_strip(|strip| {
             let [dst, src] =
                 [0, 1].map(|i| (ends[i].place_for(device).add(strip.at[i]), strip.step[i]));
             command = Some(Command::CopyRows { dst, src, width, rows: strip.count });
         });
     }
-    // SAFETY: whole rows on one axis are one strip, which is exactly the window.
-    command.map_or(Ok(false), |command| unsafe { recorder.conclude(command) }.map(|()| true))
+    // Whole rows on one axis are one strip.
+    command.map_or(Ok(false), |it| recorder.submit_on(&copy.ends(), it, true).map(|()| true))
 }
 
 /// Gives the driver many runs in each command, if it takes that. Says whether it did.
@@ -99,11 +100,9 @@ fn copy_runs(recorder: &mut Recorder<'_>, device: &Device, copy: &RegionCopy<'_>
     }
     let (mut strips, mut outcome) = (Vec::new(), Ok(()));
     let mut submit = |strips: &[Strip], is_last| {
-        let command = Command::CopyRuns { dst, src, strips };
-        // SAFETY: these are runs of the window, which lies within both regions.
-        unsafe { if is_last { recorder.conclude(command) } else { recorder.push(command) } }
+        recorder.submit_on(&copy.ends(), Command::CopyRuns { dst, src, strips }, is_last)
     };
-    copy.window().for_each_strip(drop, |strip| {
+    copy.window().for_each_strip(|strip| {
         if strips.len() == MAX_STRIPS {
             if outcome.is_ok() {
                 outcome = submit(&strips, false);

@@ -242,7 +242,7 @@ impl Work for Burden {
         let (dst, len) = (self.ballast.piece().place(0), self.ballast.len());
         let fill = Command::Fill { dst, len, pattern: b"busy" };
         // SAFETY: the gate has cleared the ballast, whose address and length the pattern divides.
-        (0..self.rounds).try_for_each(|_| unsafe { recorder.push(fill) })
+        (0..self.rounds).try_for_each(|_| unsafe { recorder.submit(fill, false) })
     }
 
     fn run(&self, cleared: Cleared<'_>) -> Result<()> {

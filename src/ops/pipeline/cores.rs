@@ -1,63 +1,41 @@
 //! The stage that the host's cores work: many threads, each taking the next small piece.
+#![forbid(unsafe_code)]
 
-use std::{
-    collections::VecDeque,
-    ops::Range,
-    sync::{Arc, OnceLock},
-};
+use std::{collections::VecDeque, ops::Range, sync::Arc};
 
+use super::{Job, Pace};
 use crate::{
-    Error, Result,
-    cpu::team::{IDLE_LIMIT, Runnable, Team},
+    cpu::team::{Runnable, Team},
     ops::region::Region,
 };
 
-/// Moves a range of a transfer's packed order between the host's end and the given room.
-pub(in crate::ops) type MovePiece<'a> =
-    Box<dyn Fn(Range<usize>, Region<'_>) -> Result<()> + Send + Sync + 'a>;
-
-/// One transfer, as the copiers see it.
-pub(super) struct Job<'a> {
-    pub(super) positions: Range<usize>,
-    pub(super) piece: usize,
-    pub(super) move_piece: MovePiece<'a>,
-    pub(super) error: OnceLock<Error>,
-}
-
-struct JobPiece<'a>(Arc<Job<'a>>, Range<usize>, Region<'a>);
+/// A range of a job's packed order, and its room in the ring if there is one.
+pub(super) struct JobPiece<'a>(Arc<Job<'a>>, Range<usize>, Option<Region<'a>>);
 
 impl Runnable for JobPiece<'_> {
     fn run(self) {
         let Self(job, range, room) = self;
         if job.error.get().is_none() {
-            _ = (job.move_piece)(range, room).map_err(|error| job.error.set(error));
+            _ = (job.transfer.move_piece)(range, room).map_err(|error| job.error.set(error));
         }
     }
 }
 
 pub(super) struct Cores<'a> {
     team: Team<JobPiece<'a>>,
-    ring: Region<'a>,
-    /// The transfers that are not wholly handed out.
-    waiting: VecDeque<Arc<Job<'a>>>,
+    ring: Option<Region<'a>>,
+    /// The jobs that are not wholly handed out.
+    pub(super) waiting: VecDeque<Arc<Job<'a>>>,
     /// Where each piece that was handed out ends.
     ends: VecDeque<usize>,
     handed_out: usize,
-    finished: usize,
+    pub(super) finished: usize,
 }
 
 impl<'a> Cores<'a> {
-    /// # Safety
-    /// The result must not be leaked.
-    pub(super) unsafe fn new(ring: Region<'a>, origin: usize, capacity: usize) -> Self {
-        // SAFETY: the caller's condition.
-        let team = unsafe { Team::new(capacity, IDLE_LIMIT) };
+    pub(super) fn new(team: Team<JobPiece<'a>>, ring: Option<Region<'a>>, origin: usize) -> Self {
         let (waiting, ends) = (VecDeque::new(), VecDeque::new());
         Self { team, ring, waiting, ends, handed_out: origin, finished: origin }
-    }
-
-    pub(super) fn push(&mut self, job: Arc<Job<'a>>) {
-        self.waiting.push_back(job);
     }
 
     /// Hands out what it can of the positions before `limit`, and returns how far it has finished.
@@ -66,12 +44,20 @@ impl<'a> Cores<'a> {
         while let Some(job) = self.waiting.front().filter(|_| self.team.has_room()) {
             let Range { start: first, end: last } = job.positions;
             let start = self.handed_out.max(first);
-            let in_ring = start % self.ring.len();
-            let end = last.min(limit).min(start + job.piece.min(self.ring.len() - in_ring));
+            let room = self.ring.map(|ring| ring.skip(start % ring.len()));
+            let len = match (room, job.transfer.pace) {
+                (Some(room), _) => job.piece.min(room.len()),
+                (None, Pace::Disk(_)) => job.piece,
+                // Pieces end where the destination's pages do, so that each page has one writer.
+                (None, _) => {
+                    job.piece - (job.transfer.spans[0].range.start + (start - first)) % job.piece
+                }
+            };
+            let end = last.min(limit).min(start + len);
             if start >= end {
                 break;
             }
-            let room = self.ring.slice(in_ring..in_ring + (end - start));
+            let room = room.map(|room| room.slice(0..end - start));
             self.team.push(JobPiece(job.clone(), start - first..end - first, room));
             self.ends.push_back(end);
             self.handed_out = end;

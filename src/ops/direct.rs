@@ -1,14 +1,10 @@
 //! Copies and fills by the host's own cores. Every region here is resident.
 
-mod group;
-
-pub(super) use group::{DirectTransfer, join};
-
 use super::region::{Region, RegionCopy};
 use crate::{
     cpu::{HUGE_PAGE, Stores, bytes, copiers},
     device::Tuning,
-    layout::{Layout, Role, Strip},
+    layout::{Layout, Strip},
 };
 
 /// Large enough that two threads seldom fault on one huge page, and small enough to share evenly.
@@ -26,15 +22,8 @@ fn stores_for(total: usize, tuning: &Tuning) -> Stores {
 #[inline]
 pub(super) fn copy_piece(copy: &RegionCopy<'_>, stores: Stores) {
     let ([dst, src], window) = (copy.ends().map(|end| end.pointer()), copy.window());
-    // A batch's scattered part starts with a cache miss, so it is asked for a few parts early.
-    let scattered = if window.dense(Role::Src).is_some() { Role::Dst } else { Role::Src };
-    let (base, len) = ([dst, src][scattered as usize], window.mean_run().min(256));
-    let ahead = |at: [usize; 2]| {
-        let first = base.wrapping_add(at[scattered as usize]);
-        (0..len + 63).step_by(64).for_each(|line| bytes::prefetch(first.wrapping_add(line)));
-    };
-    let is_grid = matches!(copy.layout(), Layout::Grid(_));
-    window.for_each_strip(ahead, |Strip { at, step, width, count }| {
+    let is_grid = matches!(copy.window().layout, Layout::Grid(_));
+    window.for_each_strip(|Strip { at, step, width, count }| {
         let (to, from) = (dst.wrapping_add(at[0]), src.wrapping_add(at[1]).cast_const());
         // SAFETY: the strip lies within both regions, and only a flat copy can overlap itself.
         unsafe {
@@ -47,38 +36,32 @@ pub(super) fn copy_piece(copy: &RegionCopy<'_>, stores: Stores) {
     stores.finish();
 }
 
+/// Copies all of `src` to the start of `dst`, on this thread.
+#[inline]
+pub(super) fn copy_run([dst, src]: [Region<'_>; 2]) {
+    // SAFETY: both regions hold that many bytes.
+    unsafe { Stores::Cached.copy(dst.slice(0..src.len()).pointer(), src.pointer(), src.len()) };
+}
+
 /// Copies on as many threads as that is worth.
 #[inline]
 pub(super) fn copy(copy: &RegionCopy<'_>, tuning: &Tuning) {
-    let ([dst, src], window) = (copy.ends().map(|end| end.place.address()), copy.window());
-    if window.cost() < tuning.parallel_from || (window.is_flat() && dst.abs_diff(src) < copy.len())
-    {
-        return copy_piece(copy, Stores::Cached);
+    match copy.window().cost() < tuning.parallel_from || is_shift(copy) {
+        true => copy_piece(copy, Stores::Cached),
+        false => copy_in_parallel(copy, stores_for_copy(copy, tuning), tuning),
     }
-    copy_in_parallel(copy, stores_for_copy(copy, tuning), tuning);
 }
 
-fn stores_for_copy(copy: &RegionCopy<'_>, tuning: &Tuning) -> Stores {
+/// Whether the copy overlaps itself, so that its pieces cannot go in any order.
+pub(super) fn is_shift(copy: &RegionCopy<'_>) -> bool {
+    let [dst, src] = copy.ends().map(|end| end.place.address());
+    copy.window().is_flat() && dst.abs_diff(src) < copy.len()
+}
+
+pub(super) fn stores_for_copy(copy: &RegionCopy<'_>, tuning: &Tuning) -> Stores {
     // A short run's first and last lines are read in any case, which is most of its cost.
     let has_long_runs = copy.window().mean_run() >= tuning.streaming_from.min(4096);
     if has_long_runs { stores_for(copy.len(), tuning) } else { Stores::Cached }
-}
-
-/// The copy as pieces, unless it overlaps itself, or an end is scattered over the caller's memory.
-pub(super) fn in_pieces<'a>(
-    copy: RegionCopy<'a>,
-    tuning: &'a Tuning,
-) -> Option<DirectTransfer<'a>> {
-    let spans = [copy.addresses(Role::Dst)?, copy.addresses(Role::Src)?];
-    if copy.window().is_flat() && spans[0].start.abs_diff(spans[1].start) < copy.len() {
-        return None;
-    }
-    let (window, stores) = (copy.window().clone(), stores_for_copy(&copy, tuning));
-    let move_piece = Box::new(move |part| {
-        copy_piece(&copy.part(part), stores);
-        Ok(())
-    });
-    Some(DirectTransfer { cost: window.cost(), window, spans, piece: None, move_piece, tuning })
 }
 
 /// The ends must not overlap.

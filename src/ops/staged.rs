@@ -1,67 +1,21 @@
-//! Staged transfers: one stage fills a pinned ring while another drains it.
-//!
-//! A stage is the host's [cores](cores) or a device's copy [engine](engine). Positions count bytes
-//! in packed order, and position `p` lies at `p % ring.len()`. One thread drives both stages, and
-//! is the only one to call a driver.
-
-mod cores;
-mod engine;
-mod group;
-mod pipeline;
+//! Copies through pinned memory: between the host and a device, or between two devices.
+#![forbid(unsafe_code)]
 
 use std::time::Instant;
 
-use engine::Engine;
-pub(super) use group::join;
-pub(super) use pipeline::{Pipeline, StagedTransfer};
-
 use super::{
-    direct, native,
-    region::{Location, Region, RegionCopy},
-    route,
-    scratch::host_location,
+    native,
+    pipeline::{self, Pipelined},
+    region::{Location, RegionCopy},
+    relay, route,
 };
 use crate::{
     Result,
-    base::Backoff,
     cpu::Stores,
-    device::{Device, Ring, upload_trials},
+    device::{Ring, upload_trials},
     driver::RamCopies,
     layout::Role,
 };
-
-/// The result must not outlive the ring.
-unsafe fn region_of<'a>(ring: &Ring<'_>, device: &'a Device) -> Region<'a> {
-    // SAFETY: a ring is lent to one transfer, whose engines wait for their work when dropped.
-    unsafe { Region::new(host_location(device, ring.place), ring.len) }
-}
-
-/// The copy, with the host's cores at the end that has the role `host`.
-pub(super) fn by_cores<'a>(
-    copy: &RegionCopy<'a>,
-    host: Role,
-    stores: Stores,
-) -> StagedTransfer<'a> {
-    let (whole, is_dense) = (copy.clone(), copy.window().dense(host).is_some());
-    let written_on_host = match host {
-        Role::Dst => copy.addresses(host).unwrap_or(0..usize::MAX),
-        Role::Src => 0..0,
-    };
-    let move_piece = move |range, room: Region<'_>| {
-        direct::copy_piece(&whole.part(range).replacing(host.other(), room), stores);
-        Ok(())
-    };
-    StagedTransfer {
-        memory: (copy.ends()[host.other() as usize], host.other()),
-        window: copy.window().clone(),
-        move_piece: Box::new(move_piece),
-        // The cores see no runs where their own end is dense.
-        cost: if is_dense { copy.len() } else { copy.window().cost() },
-        is_parallel: true,
-        piece: None,
-        written_on_host,
-    }
-}
 
 /// How the cores should store a copy that is not a trial. With company, it is part of a long one,
 /// in which the cores run far ahead of the engine.
@@ -88,8 +42,9 @@ pub(super) fn copy(copy: &RegionCopy<'_>) -> Result<()> {
     };
     let (device, window) = (route::device_of(copy.locations()), copy.window());
     let (len, tuning) = (copy.len(), &device.tuning);
+    let by_cores = |stores| Pipelined::copy(copy.clone(), Some(host.other()), stores, tuning);
     if window.cost() < tuning.stage_from
-        && let Some(outcome) = by_cores(copy, host, Stores::Cached).in_one_chunk()
+        && let Some(outcome) = by_cores(Stores::Cached).in_one_chunk()
     {
         return outcome;
     }
@@ -105,7 +60,7 @@ pub(super) fn copy(copy: &RegionCopy<'_>) -> Result<()> {
     let stores =
         if is_trial { device.upload_trials.choose() } else { stores_for(copy, host, false) };
     let start = Instant::now();
-    Pipeline::run(by_cores(copy, host, stores), ring)?;
+    pipeline::run(by_cores(stores), ring)?;
     if is_trial {
         device.upload_trials.note(stores, len, start.elapsed());
     }
@@ -125,8 +80,7 @@ fn between_devices(copy: &RegionCopy<'_>) -> Result<()> {
     if guest.info().pins_by_address() && !owner.info().pins_for(guest.info()) {
         ring.share_with(&guest.connection);
     }
-    // SAFETY: all that uses the region is dropped before the ring.
-    let room = unsafe { region_of(&ring, owner) };
+    let room = ring.region(owner);
     if guest.info().ram_copies == RamCopies::Never
         || !(guest.info().import_pins || guest.tuning.shares_ram)
     {
@@ -136,17 +90,9 @@ fn between_devices(copy: &RegionCopy<'_>) -> Result<()> {
         let mut halves = parts.flat_map(|part| part.via(room));
         return halves.try_for_each(|half| route::copy(&half, &owner.tuning));
     }
-    let mut fill = Engine::new((src.device, Role::Src), room, 0)?;
-    let mut drain = Engine::new((dst.device, Role::Dst), room, 0)?;
-    fill.push(0, src, copy.window());
-    drain.push(0, dst, copy.window());
-    let (mut positions, mut backoff) = ((0, 0), Backoff::alert());
-    while positions.1 < copy.len() {
-        let filled = fill.advance(copy.len().min(positions.1 + room.len()))?;
-        match (filled, drain.advance(filled)?) {
-            now if now == positions => backoff.wait(),
-            now => (positions, backoff) = (now, Backoff::alert()),
-        }
-    }
-    Ok(())
+    // The devices overlap for all but the first chunk and the last, so there are many.
+    let size = (copy.len() / 16).next_power_of_two().max(owner.tuning.smallest_chunk);
+    let size = size.min(room.len().div_ceil(4)).min(native::largest_chunk(copy.window()));
+    let starts = (0..=room.len() - size).step_by(size).take(4);
+    relay::copy(copy, &starts.map(|start| [room.slice(start..start + size); 2]).collect::<Vec<_>>())
 }
