@@ -8,10 +8,8 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    ops::{Range, RangeInclusive},
+    ops::RangeInclusive,
 };
-
-use rangemap::RangeSet;
 
 /// Every range starts at a multiple of this, which is what CUDA's own allocations promise.
 pub(super) const GRANULE: usize = 256;
@@ -56,7 +54,8 @@ struct Slab<T> {
 pub(super) struct Slabs<T> {
     slabs: BTreeMap<u64, Slab<T>>,
     last_number: u64,
-    free: RangeSet<Position>,
+    /// The length of each free range.
+    free: BTreeMap<Position, usize>,
     /// The same free ranges, by tier and length.
     by_length: BTreeSet<(Tier, usize, Position)>,
     /// The size of each tier's slabs.
@@ -69,10 +68,6 @@ impl<T> Default for Slabs<T> {
         let (slabs, free, by_length) = Default::default();
         Self { slabs, last_number: 0, free, by_length, reserved: [0; 3], free_bytes: 0 }
     }
-}
-
-fn length(range: &Range<Position>) -> usize {
-    range.end.1 - range.start.1
 }
 
 impl<T> Slabs<T> {
@@ -106,48 +101,53 @@ impl<T> Slabs<T> {
         let number = self.last_number;
         self.slabs.insert(number, Slab { memory, len: slab_len, tier });
         self.reserved[tier as usize] += slab_len;
-        if len < slab_len {
-            self.free.insert((number, len)..(number, slab_len));
-            self.by_length.insert((tier, slab_len - len, (number, len)));
-            self.free_bytes += slab_len - len;
-        }
+        self.list(tier, (number, len), slab_len - len);
         (number, 0)
     }
 
     /// Takes `len` bytes, which is not zero, if a slab of the tier has them in one piece.
     pub(super) fn take(&mut self, tier: Tier, len: usize) -> Option<Position> {
         let best = self.by_length.range((tier, len, (0, 0))..).next();
-        let entry @ (_, found, start) = *best.filter(|entry| entry.0 == tier)?;
-        let end = (start.0, start.1 + len);
-        self.by_length.remove(&entry);
-        if len < found {
-            self.by_length.insert((tier, found - len, end));
-        }
-        self.free.remove(start..end);
-        self.free_bytes -= len;
+        let (_, found, start @ (number, offset)) = *best.filter(|entry| entry.0 == tier)?;
+        self.unlist(tier, start);
+        self.list(tier, (number, offset + len), found - len);
         Some(start)
     }
 
     /// Frees a range that was taken. Returns the memory of its slab if that is now empty.
-    pub(super) fn give_back(&mut self, start: Position, len: usize) -> Option<T> {
-        let (number, offset) = start;
+    pub(super) fn give_back(
+        &mut self,
+        (number, mut offset): Position,
+        mut len: usize,
+    ) -> Option<T> {
         let Slab { tier, len: slab_len, .. } = self.slabs[&number];
-        let mut merged = start..(number, offset + len);
-        let before = offset.checked_sub(1).and_then(|last| self.free.get(&(number, last)));
-        for neighbour in before.into_iter().chain(self.free.get(&merged.end)) {
-            self.by_length.remove(&(tier, length(neighbour), neighbour.start));
-            merged = merged.start.min(neighbour.start)..merged.end.max(neighbour.end);
+        len += self.unlist(tier, (number, offset + len));
+        let before = self.free.range((number, 0)..(number, offset)).next_back();
+        if let Some((&(_, start), _)) = before.filter(|&(at, len)| at.1 + len == offset) {
+            (offset, len) = (start, len + self.unlist(tier, (number, start)));
         }
-        self.free_bytes += len;
-        if length(&merged) < slab_len {
-            self.by_length.insert((tier, length(&merged), merged.start));
-            self.free.insert(merged);
+        if len < slab_len {
+            self.list(tier, (number, offset), len);
             return None;
         }
-        self.free.remove(merged);
-        self.free_bytes -= slab_len;
         self.reserved[tier as usize] -= slab_len;
         self.slabs.remove(&number).map(|slab| slab.memory)
+    }
+
+    fn list(&mut self, tier: Tier, start: Position, len: usize) {
+        if len > 0 {
+            self.free.insert(start, len);
+            self.by_length.insert((tier, len, start));
+            self.free_bytes += len;
+        }
+    }
+
+    /// Removes the free range at `start`, and returns its length, or 0 if there is none.
+    fn unlist(&mut self, tier: Tier, start: Position) -> usize {
+        let Some(len) = self.free.remove(&start) else { return 0 };
+        self.by_length.remove(&(tier, len, start));
+        self.free_bytes -= len;
+        len
     }
 }
 
