@@ -60,14 +60,11 @@ impl<P: Runnable> Shared<P> {
 
     /// Wakes up to `count` more copiers. Each wakes others in turn, so the caller pays for few.
     fn wake(self: &Arc<Self>, count: usize) {
-        (0..count).for_each(|_| self.wake_one());
-    }
-
-    fn wake_one(self: &Arc<Self>) {
+        let Some(pool) = self.copiers.pool.get() else { return };
         let join = |n| (n < self.wanted.load(Ordering::Relaxed)).then_some(n + 1);
-        if let Some(pool) = self.copiers.pool.get()
-            && self.present.fetch_update(Ordering::Relaxed, Ordering::Relaxed, join).is_ok()
-        {
+        let joins =
+            || self.present.fetch_update(Ordering::Relaxed, Ordering::Relaxed, join).is_ok();
+        for _ in (0..count).take_while(|_| joins()) {
             let (shared, now) = (self.clone(), Instant::now());
             let assist: Box<dyn FnOnce() + Send + '_> = Box::new(move || shared.assist(now));
             // SAFETY: only the lifetime changes. Borrows lie only in pieces, and once the team has
