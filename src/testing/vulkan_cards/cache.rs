@@ -1,6 +1,6 @@
 //! The host's view of non-coherent memory: a cache that holds all of it, and never evicts.
 
-use std::{ffi::c_void, ops::Range};
+use std::{ffi::c_void, ops::Range, slice};
 
 use memmap2::{MmapMut, MmapRaw};
 
@@ -15,12 +15,17 @@ pub(super) struct Cache {
 }
 
 impl Cache {
-    pub(super) fn new(memory: *mut c_void, len: u64) -> Self {
+    /// # Safety
+    /// `memory` must have `len` bytes for as long as this lives. Nothing else may write an atom,
+    /// in the memory or the lines, while it is flushed or invalidated.
+    pub(super) unsafe fn new(memory: *mut c_void, len: u64) -> Self {
         let len = len.try_into().expect("it is mapped");
-        // SAFETY: the memory is new and that long. It must start out equal to the lines.
-        unsafe { memory.write_bytes(0, len) };
         let lines = MmapMut::map_anon(len).expect("there is room").into();
-        Self { memory: memory as usize, lines, clean: vec![0; len] }
+        let mut cache = Self { memory: memory as usize, lines, clean: vec![0; len] };
+        // The memory must start out equal to the lines.
+        let [memory, ..] = cache.views(0..len);
+        memory.fill(0);
+        cache
     }
 
     pub(super) fn address(&self) -> *mut c_void {
@@ -34,30 +39,32 @@ impl Cache {
         (start..end).step_by(ATOM).map(move |at| at..end.min(at + ATOM))
     }
 
-    /// Stores each dirty atom whole. The memory must be live.
-    pub(super) unsafe fn flush(&mut self, start: u64, len: u64) {
+    /// A range of the memory, of the lines, and of their clean state.
+    fn views(&mut self, range: Range<usize>) -> [&mut [u8]; 3] {
+        let clean = &mut self.clean[range.clone()];
+        // SAFETY: both are as long as `clean`, and the rest is the condition of `new`.
+        let [memory, lines] = [self.memory as *mut u8, self.lines.as_mut_ptr()]
+            .map(|all| unsafe { slice::from_raw_parts_mut(all.add(range.start), range.len()) });
+        [memory, lines, clean]
+    }
+
+    /// Stores each dirty atom whole.
+    pub(super) fn flush(&mut self, start: u64, len: u64) {
         for atom in self.atoms(start, len) {
-            let line = &mut [0; ATOM][..atom.len()];
-            // SAFETY: the atom lies within the lines and the memory.
-            unsafe {
-                self.lines.as_ptr().add(atom.start).copy_to(line.as_mut_ptr(), line.len());
-                if *line != self.clean[atom.clone()] {
-                    line.as_ptr().copy_to((self.memory + atom.start) as *mut u8, line.len());
-                    self.clean[atom].copy_from_slice(line);
-                }
+            let [memory, line, clean] = self.views(atom);
+            if line != clean {
+                clean.copy_from_slice(line);
+                memory.copy_from_slice(clean);
             }
         }
     }
 
-    /// Loads each atom, and so loses what was dirty. The memory must be live.
-    pub(super) unsafe fn invalidate(&mut self, start: u64, len: u64) {
+    /// Loads each atom, and so loses what was dirty.
+    pub(super) fn invalidate(&mut self, start: u64, len: u64) {
         for atom in self.atoms(start, len) {
-            let (at, line) = (atom.start, &mut self.clean[atom]);
-            // SAFETY: the atom lies within the lines and the memory.
-            unsafe {
-                line.as_mut_ptr().copy_from((self.memory + at) as *const u8, line.len());
-                line.as_ptr().copy_to(self.lines.as_mut_ptr().add(at), line.len());
-            }
+            let [memory, line, clean] = self.views(atom);
+            clean.copy_from_slice(memory);
+            line.copy_from_slice(clean);
         }
     }
 }

@@ -346,10 +346,10 @@ impl Device {
         code
     }
 
-    unsafe fn for_caches(
+    fn for_caches(
         &mut self,
         ranges: &[vk::MappedMemoryRange<'_>],
-        action: unsafe fn(&mut Cache, u64, u64),
+        action: fn(&mut Cache, u64, u64),
     ) -> Code {
         for range in ranges {
             let cache = self.memory.get_mut(&range.memory).and_then(|(.., cache)| cache.as_mut());
