@@ -1,6 +1,6 @@
-//! Locks that ignore poisoning: nothing here may panic because another thread did.
+//! Locks and counters. The locks ignore poisoning: nothing may panic because another thread did.
 //!
-//! With `--cfg memdom_model` they are shuttle's, whose scheduler then chooses each interleaving.
+//! With `--cfg memdom_model` the locks are shuttle's, whose scheduler then chooses each interleaving.
 
 #![forbid(unsafe_code)]
 

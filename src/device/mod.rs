@@ -106,12 +106,10 @@ impl Device {
         // A device that works in host RAM gains nothing from pinned memory, and a CPU driver's map
         // of it would wait for running kernels.
         let pinned_scratch = match (!is_host && in_ram).then(discover::host) {
-            Some(host) => Arc::new(Pool::new(
-                &host.connection,
-                (pinned_slot, &host.slots[0].info),
-                None,
-                None,
-            )),
+            Some(host) => {
+                let slot = (pinned_slot, &host.slots[0].info);
+                Arc::new(Pool::new(&host.connection, slot, None, None))
+            }
             None => pool(pinned_slot, None),
         };
         let device = Self {

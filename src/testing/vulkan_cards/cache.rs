@@ -16,7 +16,7 @@ pub(super) struct Cache {
 
 impl Cache {
     /// # Safety
-    /// `memory` must have `len` bytes for as long as this lives. Nothing else may write an atom,
+    /// `memory` must have `len` bytes for as long as this lives. Nothing else may use an atom,
     /// in the memory or the lines, while it is flushed or invalidated.
     pub(super) unsafe fn new(memory: *mut c_void, len: u64) -> Self {
         let len = len.try_into().expect("it is mapped");
