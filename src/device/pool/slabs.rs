@@ -221,7 +221,7 @@ mod tests {
                 }
                 let holes = model.holes();
                 assert_eq!(slabs.by_length, holes, "seed {seed}");
-                assert_eq!(slabs.free.iter().count(), holes.len());
+                assert_eq!(slabs.free.len(), holes.len());
                 assert_eq!(slabs.free_bytes(), holes.iter().map(|hole| hole.1).sum::<usize>());
                 let reserved: usize = model.0.values().map(|(_, bytes)| bytes.len()).sum();
                 assert_eq!(slabs.reserved.iter().sum::<usize>(), reserved);

@@ -80,6 +80,7 @@ impl Pool {
     }
 
     /// Fails unless the limit has room for `size` bytes more, once the cache has given way.
+    #[cfg(unix)]
     pub(crate) fn check_room_for(&self, size: usize) -> Result<()> {
         self.with(|accounts| self.check_room(accounts, size))
     }
