@@ -1,11 +1,12 @@
 //! What an access to one allocation must settle first.
+#![forbid(unsafe_code)]
 
 use std::ops::Range;
 
 use rangemap::RangeSet;
 
-use super::{Access, Allocation, Claim, Loan, Zero, tracker::Tracker};
-use crate::{Result, base::Generation};
+use super::{Access, Claim, Loan, Zero, tracker::Tracker};
+use crate::{Result, base::Generation, schedule::DriverMap};
 
 /// After this many accesses the rest is zeroed at once, so that later ones find nothing pending.
 const MAX_SMALL_ACCESSES: u8 = 64;
@@ -15,8 +16,7 @@ pub(super) const EVERYTHING: Range<usize> = 0..usize::MAX;
 
 /// The driver's map of an allocation. Readers share one map of all of it, and a writer is alone.
 pub(super) struct OpenMap {
-    pub(super) offset: usize,
-    pub(super) address: usize,
+    pub(super) driver: DriverMap,
     pub(super) writable: bool,
     pub(super) guards: usize,
 }
@@ -72,7 +72,7 @@ impl AccessState {
     ) -> Result<()> {
         // A guard borrows the only piece, so a map that conflicts with this access was forgotten.
         let forgotten = self.map.take_if(|map| claim.access.is_exclusive() || map.writable);
-        forgotten.map_or(Ok(()), |map| map.close(claim.allocation))?;
+        forgotten.map_or(Ok(()), |map| map.driver.close())?;
         while let Some(index) = self.loans.iter().position(|loan| loan.conflicts_with(claim)) {
             self.loans[index].timeline.drain_adopted()?;
             self.loans.swap_remove(index);
@@ -102,18 +102,5 @@ impl AccessState {
             }
         }
         Ok(())
-    }
-}
-
-impl OpenMap {
-    /// Ends a map that was taken out of the state, because no guard uses it any more.
-    pub(super) fn close(self, allocation: &Allocation) -> Result<()> {
-        let connection = &allocation.domain.device().connection;
-        if !connection.is_loaded() {
-            return Ok(());
-        }
-        // SAFETY: no guard uses the map. A failure loses the device, so no later read sees
-        // bytes that the unmap should have written.
-        unsafe { connection.unmap(allocation.place.add(self.offset), self.address) }
     }
 }

@@ -1,9 +1,7 @@
 //! Fills, flat and rect, as one operation.
 #![forbid(unsafe_code)]
 
-use std::{ops::Range, sync::Arc};
-
-use smallvec::SmallVec;
+use std::{borrow::Cow, ops::Range, sync::Arc};
 
 use super::{
     Cleared, Endpoint, Label, Route, Work, direct, mapped, native,
@@ -18,15 +16,20 @@ use crate::{
     schedule::{Connection, Cost, Placement, Recorder, SyncPoint, Timeline},
 };
 
+/// A shorter one takes less room than the rest of a queued fill.
+const LONG_PATTERN: usize = 16;
+
 /// Each row of the layout's destination starts with the start of the pattern.
-pub(crate) struct Fill<P> {
+pub(crate) struct Fill<'a> {
     operation: &'static str,
     dst: Endpoint<'static>,
     layout: Layout,
-    pattern: P,
+    pattern: Cow<'a, [u8]>,
+    /// Counts a copy of a long pattern as staging memory.
+    _reservation: Option<Reservation>,
 }
 
-impl<'a> Fill<&'a [u8]> {
+impl<'a> Fill<'a> {
     /// The layout is flat or a grid, and lies within `dst`. The pattern is not empty.
     #[inline]
     pub(crate) fn new(
@@ -43,45 +46,31 @@ impl<'a> Fill<&'a [u8]> {
         {
             pattern = &pattern[..pattern.len() / 2];
         }
-        Self { operation, dst, layout, pattern }
+        Self { operation, dst, layout, pattern: pattern.into(), _reservation: None }
     }
 
-    /// Copies the pattern, for `timeline`. A long one counts as staging memory, and waits for the
-    /// queue if there is no room for it.
+    /// Copies the pattern, for `timeline`. A long one waits for the queue if there is no room for it.
     #[inline]
-    pub(crate) fn into_owned(self, timeline: &Arc<Timeline>) -> Result<Fill<OwnedPattern>> {
-        let mut pattern = OwnedPattern { bytes: SmallVec::new(), _reservation: None };
-        if self.pattern.len() > pattern.bytes.inline_size() {
-            let (staging, len) = (&self.dst.location().device.rings, self.pattern.len());
-            pattern._reservation = Some(staging.reserve(len).unwrap_or_else(|| {
+    pub(crate) fn into_owned(self, timeline: &Arc<Timeline>) -> Result<Fill<'static>> {
+        let (staging, len) = (&self.dst.location().device.rings, self.pattern.len());
+        let _reservation = (len > LONG_PATTERN).then(|| {
+            staging.reserve(len).unwrap_or_else(|| {
                 _ = timeline.latest().wait();
                 staging.force_reserve(len)
-            }));
-            pattern.bytes = pages::reserve(len).map_err(|error| self.with_site(error))?.into();
-        }
-        pattern.bytes.extend_from_slice(self.pattern);
-        Ok(Fill { operation: self.operation, dst: self.dst, layout: self.layout, pattern })
+            })
+        });
+        let mut pattern = pages::reserve(len).map_err(|error| self.with_site(error))?;
+        pattern.extend_from_slice(&self.pattern);
+        let Self { operation, dst, layout, .. } = self;
+        Ok(Fill { operation, dst, layout, pattern: pattern.into(), _reservation })
     }
-}
 
-pub(crate) struct OwnedPattern {
-    bytes: SmallVec<[u8; 16]>,
-    _reservation: Option<Reservation>,
-}
-
-impl AsRef<[u8]> for OwnedPattern {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
-}
-
-impl<P: AsRef<[u8]>> Fill<P> {
     #[inline]
     fn is_by_host(&self) -> bool {
         let dst = self.dst.location();
         let (tuning, len) = (&dst.device.tuning, self.layout.bytes());
         // Only a driver's one-byte fill keeps up with the host's stores.
-        let from = if self.pattern.as_ref().len() == 1 {
+        let from = if self.pattern.len() == 1 {
             tuning.map_from
         } else {
             tuning.map_from.min(2 * tuning.kernel_from)
@@ -121,7 +110,7 @@ impl<P: AsRef<[u8]>> Fill<P> {
     }
 }
 
-impl<P: AsRef<[u8]>> Work for Fill<P> {
+impl Work for Fill<'_> {
     fn label(&self) -> Option<Label<'_>> {
         let domain = self.dst.domain().filter(|_| !self.operation.is_empty())?;
         Some(Label { operation: self.operation, domain, bytes: self.layout.bytes() })
@@ -186,7 +175,7 @@ impl<P: AsRef<[u8]>> Work for Fill<P> {
 }
 
 /// It has no name of its own: its errors name the operation that needed it.
-fn zeroing(allocation: &Arc<Allocation>, range: Range<usize>) -> Fill<&'static [u8]> {
+fn zeroing(allocation: &Arc<Allocation>, range: Range<usize>) -> Fill<'static> {
     let dst = Endpoint::of_range(allocation, range.clone());
     Fill::new("", dst, Layout::Flat(range.len()), &[0])
 }

@@ -17,6 +17,7 @@ use crate::{
     device::Tuning,
     driver::MapMode,
     layout::{Role, Window},
+    schedule::DriverMap,
 };
 
 /// Maps each end of `window` that maps freely, and calls `work` with RAM in its place. `work` must
@@ -49,20 +50,17 @@ pub(super) fn with_maps<const N: usize>(
     let mapped = maps.into_iter().try_for_each(|(first, span, mode)| {
         let at = Place { offset: span.start, ..first.place };
         // SAFETY: the span is within the allocation, which counts as one range at the gate.
-        let address = unsafe { first.device.connection.map(at, span.len(), mode) }?;
+        let map = unsafe { first.device.connection.map(at, span.len(), mode) }?;
         for region in regions.iter_mut().filter(|region| region.distance_from(&first).is_some()) {
-            let start = address.wrapping_sub(span.start).wrapping_add(region.place.offset);
+            let start = map.address_of(region.place);
             // SAFETY: these are the region's own bytes, which stay mapped until `work` has ended.
             *region = unsafe { Region::new(Location::ram(start, true), region.len()) };
         }
-        open.push((first.device, at, address));
+        open.push(map);
         Ok(())
     });
     let outcome = mapped.and_then(|()| work(regions));
-    // SAFETY: each map was opened above, and the work on it is over.
-    let unmapped =
-        open.iter().map(|&(device, at, address)| unsafe { device.connection.unmap(at, address) });
-    unmapped.fold(outcome, Result::and)
+    open.into_iter().map(DriverMap::close).fold(outcome, Result::and)
 }
 
 /// One end is resident, and the other is of a kind that has apertures.

@@ -9,7 +9,7 @@ use std::{
 use super::{Endpoint, Fill, Transfer, run_now};
 use crate::{
     Domain, Error, Result,
-    access::{Access, Piece, piece::check_range},
+    access::{Access, MapShare, Piece, piece::check_range},
     base::ALIGNMENT,
     driver::{HostAccess, MapMode},
     layout::Layout,
@@ -20,7 +20,7 @@ enum Source {
     /// At the memory's own address, or nowhere for an empty range.
     InPlace,
     /// In a map by the driver. The gate closes it if the guard is forgotten.
-    Driver,
+    Driver(MapShare),
     /// In a copy in host memory, from the given offset on.
     Copy(Piece, usize),
 }
@@ -102,7 +102,8 @@ impl<P: Deref<Target = Piece>> Mapping<P> {
             let mode = if writable { MapMode::Modify } else { MapMode::Read };
             let range = piece.claim(range, Access::Read).range;
             // SAFETY: `lend` has passed the gate, and `takes_turns` says that no other piece exists.
-            Ok((unsafe { piece.allocation.open_map(range, mode) }?, Source::Driver))
+            let share = unsafe { piece.allocation.open_map(range, mode) }?;
+            Ok((share.address, Source::Driver(share)))
         })?;
         if by_driver && self.address % alignment != phase {
             return self.close().map(|()| false);
@@ -133,10 +134,7 @@ impl<P: Deref<Target = Piece>> Mapping<P> {
 
     fn close(&mut self) -> Result<()> {
         match std::mem::replace(&mut self.source, Source::InPlace) {
-            Source::Driver => self.piece.checked("unmap", || {
-                // SAFETY: no slice outlives `&mut self`, and the old address is not used again.
-                unsafe { self.piece.allocation.close_map(self.address) }
-            }),
+            Source::Driver(share) => self.piece.checked("unmap", || share.close()),
             Source::Copy(copy, phase) if self.mode != MapMode::Read => {
                 self.transfer("unmap", [self.piece.end(self.range.start), copy.end(phase)])
             }

@@ -126,26 +126,48 @@ impl Connection {
         })
     }
 
-    /// The conditions of [`Driver`] apply.
+    /// The conditions of [`Driver`] apply, until the map is closed.
     pub(crate) unsafe fn map(
         self: &Arc<Self>,
         at: Place,
         len: usize,
         mode: MapMode,
-    ) -> Result<usize> {
+    ) -> Result<DriverMap> {
         let (_alone, stream) = (self.mapping.lock(at.id()), self.stream()?);
         // SAFETY: the stream is live, and the rest is the caller's condition.
         let address = unsafe { self.driver.map(stream.raw, at, len, mode) };
-        self.watch(address).inspect_err(|_| _ = stream.drain())
+        let address = self.watch(address).inspect_err(|_| _ = stream.drain())?;
+        Ok(DriverMap { connection: self.clone(), at, address })
+    }
+}
+
+/// An open map of a device's memory.
+#[must_use = "the memory takes no commands until it is closed"]
+pub(crate) struct DriverMap {
+    connection: Arc<Connection>,
+    at: Place,
+    address: usize,
+}
+
+impl DriverMap {
+    /// The address of a place in the same allocation, until the map is closed.
+    pub(crate) fn address_of(&self, place: Place) -> usize {
+        self.address.wrapping_sub(self.at.offset).wrapping_add(place.offset)
     }
 
-    /// Ends a map made by [`Connection::map`], whose address must not be used again.
-    pub(crate) unsafe fn unmap(self: &Arc<Self>, at: Place, address: usize) -> Result<()> {
-        let (_alone, command) = (self.mapping.lock(at.id()), Command::Unmap { at, address });
-        // SAFETY: the caller's condition.
-        let unmapped = Recorder::run(self, |recorder| unsafe { recorder.submit(command, true) });
-        // Memory that is still mapped takes no further commands, so it must never be reused.
-        unmapped.map_err(|error| self.lose(error))
+    /// A failure loses the device: no later read may miss bytes that the unmap should have written,
+    /// and memory that is still mapped must never be reused.
+    pub(crate) fn close(self) -> Result<()> {
+        let Self { connection, at, address } = &self;
+        if !connection.is_loaded() {
+            return Ok(());
+        }
+        let (_alone, command) =
+            (connection.mapping.lock(at.id()), Command::Unmap { at: *at, address: *address });
+        // SAFETY: the map is open, and its memory is live, as `Connection::map` requires.
+        let unmapped =
+            Recorder::run(connection, |recorder| unsafe { recorder.submit(command, true) });
+        unmapped.map_err(|error| connection.lose(error))
     }
 }
 

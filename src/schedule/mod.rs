@@ -25,7 +25,7 @@ mod wait;
 mod worker;
 
 pub(crate) use chunks::Chunks;
-pub(crate) use connection::Connection;
+pub(crate) use connection::{Connection, DriverMap};
 pub(crate) use deadlock::{as_job, current_job};
 pub use event::{Event, EventFuture};
 use fence::{Fence, WaitPolicy};

@@ -1,6 +1,6 @@
 //! What guards hold of an allocation: a driver's map, or a loan to a foreign stream.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use super::Allocation;
 use crate::{
@@ -12,24 +12,50 @@ use crate::{
     driver::MapMode,
 };
 
+/// One guard's share in the map of an allocation. The last to close ends the map.
+pub(crate) struct MapShare {
+    allocation: Arc<Allocation>,
+    /// Of the guard's range.
+    pub(crate) address: usize,
+}
+
+impl MapShare {
+    pub(crate) fn close(self) -> Result<()> {
+        let is_unused = |map: &mut OpenMap| {
+            map.guards -= 1;
+            map.guards == 0
+        };
+        let unused = self.allocation.with_state(|state| state.map.take_if(is_unused));
+        unused.map_or(Ok(()), |map| map.driver.close())
+    }
+}
+
 impl Allocation {
     /// Has the driver map a range. The caller is inside the gate, and holds the only piece.
-    pub(crate) unsafe fn open_map(&self, range: Range<usize>, mode: MapMode) -> Result<usize> {
+    pub(crate) unsafe fn open_map(
+        self: &Arc<Self>,
+        range: Range<usize>,
+        mode: MapMode,
+    ) -> Result<MapShare> {
         let writable = mode != MapMode::Read;
         let mapped = if writable { range.clone() } else { 0..self.capacity };
         let mut spare = None;
         let join = |map: &mut OpenMap| {
             map.guards += 1;
-            map.address + (range.start - map.offset)
+            MapShare {
+                allocation: self.clone(),
+                address: map.driver.address_of(self.place.add(range.start)),
+            }
         };
-        if let Some(address) = self.with_state(|state| state.map.as_mut().map(join)) {
-            return Ok(address);
+        if let Some(share) = self.with_state(|state| state.map.as_mut().map(join)) {
+            return Ok(share);
         }
-        let (connection, offset) = (&self.domain.device().connection, mapped.start);
-        // SAFETY: the gate has cleared the allocation, which counts as one range.
-        let address = unsafe { connection.map(self.place.add(offset), mapped.len(), mode) }?;
-        let own = OpenMap { offset, address, writable, guards: 0 };
-        let address = self.with_state(|state| match &mut state.map {
+        let connection = &self.domain.device().connection;
+        // SAFETY: the gate has cleared the allocation, which counts as one range, and it closes the
+        // map before any access that conflicts with it.
+        let driver = unsafe { connection.map(self.place.add(mapped.start), mapped.len(), mode) }?;
+        let own = OpenMap { driver, writable, guards: 0 };
+        let share = self.with_state(|state| match &mut state.map {
             // Another reader has mapped it meanwhile.
             Some(map) => {
                 spare = Some(own);
@@ -37,16 +63,7 @@ impl Allocation {
             }
             none => join(none.insert(own)),
         });
-        spare.map_or(Ok(()), |spare| spare.close(self)).map(|()| address)
-    }
-
-    /// Ends one guard's use of the map. The guard must not use its address again.
-    pub(crate) unsafe fn close_map(&self, _address: usize) -> Result<()> {
-        let is_unused = |map: &mut OpenMap| {
-            map.guards -= 1;
-            map.guards == 0
-        };
-        self.with_state(|state| state.map.take_if(is_unused)).map_or(Ok(()), |map| map.close(self))
+        spare.map_or(Ok(()), |spare| spare.driver.close()).map(|()| share)
     }
 
     /// Notes a range that has passed the gate, and that a guard now lends to a foreign stream.

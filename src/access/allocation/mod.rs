@@ -9,6 +9,7 @@ use std::{
 };
 
 use crossbeam_utils::atomic::AtomicCell;
+pub(crate) use lending::MapShare;
 
 use super::{
     Access, Claim, Dependencies, Zero,
@@ -208,7 +209,7 @@ impl Allocation {
     /// Counts one more piece. The caller holds a piece exclusively, so no guard of it is alive.
     pub(crate) fn add_piece(&self) -> Result<()> {
         self.with_state(|state| {
-            state.map.take().map_or(Ok(()), |forgotten| forgotten.close(self))?;
+            state.map.take().map_or(Ok(()), |forgotten| forgotten.driver.close())?;
             self.pieces.fetch_add(1, Ordering::AcqRel);
             Ok(())
         })
@@ -224,7 +225,7 @@ impl Allocation {
         let (mut work, block) = (Some(Dependencies::new()), self.block.take());
         if self.records.get().is_some() {
             work = self.with_state(|state| {
-                _ = state.map.take().map(|forgotten| forgotten.close(self));
+                _ = state.map.take().map(|forgotten| forgotten.driver.close());
                 // A forgotten guard's stream may use the memory at any time.
                 state.tracker.take_unfinished().filter(|_| state.loans.is_empty())
             });

@@ -68,7 +68,7 @@ impl Piece {
         &self,
         range: impl RangeBounds<usize>,
         pattern: &'p [u8],
-    ) -> Result<Fill<&'p [u8]>> {
+    ) -> Result<Fill<'p>> {
         let range = self.checked("fill", || {
             check_pattern(pattern).and_then(|()| check_range(DESTINATION, range, self.len))
         })?;
@@ -137,7 +137,7 @@ impl Piece {
         at: Strided,
         extent: [usize; 3],
         pattern: &'p [u8],
-    ) -> Result<Fill<&'p [u8]>> {
+    ) -> Result<Fill<'p>> {
         self.checked("fill_rect", || {
             check_pattern(pattern)?;
             let mut layout = Strided::layout([(at, self.len); 2], extent)?;
