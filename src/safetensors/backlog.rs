@@ -64,10 +64,6 @@ impl<'a, E: From<Error>> Backlog<'a, E> {
         Ok(Self { queues, queued, cost: 0, max_cost: steps_ahead * STEP, progress, report })
     }
 
-    pub(super) fn done(&self) -> u64 {
-        self.progress.done
-    }
-
     pub(super) fn skip(&mut self, bytes: usize) {
         self.progress.done += bytes as u64;
     }

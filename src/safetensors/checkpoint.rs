@@ -11,7 +11,7 @@ use std::{
 use safetensors::Dtype;
 
 use super::{
-    DLDataType, errors::malformed, header::Entry, index, locate::locate, select::Cut, shard::Shard,
+    DLDataType, Tensor, errors::malformed, header::Entry, index, locate::locate, shard::Shard,
     types,
 };
 use crate::Result;
@@ -39,32 +39,29 @@ pub struct TensorInfo {
     pub shape: Vec<usize>,
     /// The size of its memory.
     pub bytes: usize,
-    pub(super) source: Source,
-}
-
-/// Where a tensor's items lie.
-#[derive(Clone)]
-pub(super) struct Source {
     pub(super) shard: Arc<Shard>,
+    /// The type of an item in the file.
+    pub(super) stored: Dtype,
     /// The position in the file of the whole tensor.
-    pub(super) start: u64,
-    pub(super) dtype: Dtype,
-    /// One for each axis, or none if the tensor is whole.
-    pub(super) cuts: Vec<Cut>,
+    pub(super) start: usize,
+    /// How many of the whole tensor's items come before the first that is loaded.
+    pub(super) first: usize,
+    /// Those of the whole tensor, in items.
+    pub(super) strides: Vec<usize>,
 }
 
 impl TensorInfo {
     /// The file that holds it.
     pub fn file(&self) -> &Path {
-        &self.source.shard.path
+        &self.shard.path
     }
 
     fn new(shard: &Arc<Shard>, name: String, entry: Entry) -> Result<Self> {
-        let Entry { dtype: stored, shape, data_offsets: (first, end) } = entry;
+        let Entry { dtype: stored, shape, data_offsets: (offset, end) } = entry;
         let dtype = types::to_dlpack(stored).map_err(|error| error.in_tensor(&name))?;
-        let start = shard.data_start + first as u64;
-        let source = Source { shard: shard.clone(), start, dtype: stored, cuts: Vec::new() };
-        Ok(Self { name, dtype, shape, bytes: end - first, source })
+        let (start, strides) = (shard.data_start + offset, Tensor::new((), dtype, &shape).strides);
+        let (shard, bytes) = (shard.clone(), end - offset);
+        Ok(Self { name, dtype, shape, bytes, shard, stored, start, first: 0, strides })
     }
 }
 

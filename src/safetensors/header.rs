@@ -16,9 +16,9 @@ use super::errors::malformed;
 use crate::{Error, Result};
 
 /// The format's limit for a header. An index gets the same.
-pub(super) const MAX_JSON: u64 = 100_000_000;
+pub(super) const MAX_JSON: usize = 100_000_000;
 pub(super) const METADATA_KEY: &str = "__metadata__";
-const PREFIX: u64 = 8;
+const PREFIX: usize = 8;
 
 /// A JSON object with a `T` for each tensor. Unlike a map, it refuses a repeated name, and its
 /// errors name the tensor.
@@ -63,13 +63,15 @@ impl<'de, T: Deserialize<'de>> de::Visitor<'de> for Visitor<T> {
 
 /// Reads the header of a file of `len` bytes. Gives where the data starts, and the tensors in the
 /// order of their bytes, which cover the rest of the file exactly.
-pub(super) fn read(mut file: impl Read, len: u64) -> Result<(u64, ByName<Entry>)> {
+pub(super) fn read(mut file: impl Read, len: u64) -> Result<(usize, ByName<Entry>)> {
+    let too_long = |_| Error::unsupported("the file is longer than this machine can address");
+    let len = usize::try_from(len).map_err(too_long)?;
     let Some(rest) = len.checked_sub(PREFIX) else {
         return Err(malformed(format!("the file has {len} bytes, too few for a header")));
     };
-    let mut prefix = [0; 8];
+    let mut prefix = [0; PREFIX];
     file.read_exact(&mut prefix).map_err(Error::io)?;
-    let json_len = u64::from_le_bytes(prefix);
+    let json_len = usize::try_from(u64::from_le_bytes(prefix)).unwrap_or(usize::MAX);
     if json_len > MAX_JSON {
         refuse_lfs_pointer(&prefix)?;
         return Err(malformed(format!(
@@ -93,18 +95,17 @@ pub(super) fn read(mut file: impl Read, len: u64) -> Result<(u64, ByName<Entry>)
         check(entry, end, data_len).map_err(|error| error.in_tensor(name))?;
         end = entry.data_offsets.1;
     }
-    match data_len - end as u64 {
+    match data_len - end {
         0 => Ok((PREFIX + json_len, header)),
         extra => Err(malformed(format!("the file has {extra} bytes after its last tensor"))),
     }
 }
 
 /// Reads `len` bytes of text, which is at most [`MAX_JSON`].
-pub(super) fn read_json(file: impl Read, len: u64) -> Result<String> {
+pub(super) fn read_json(file: impl Read, len: usize) -> Result<String> {
     let mut json = String::new();
-    #[expect(clippy::cast_possible_truncation, reason = "the limit fits in 32 bits")]
-    json.try_reserve_exact(len as usize).map_err(Error::out_of_memory)?;
-    file.take(len).read_to_string(&mut json).map_err(Error::io)?;
+    json.try_reserve_exact(len).map_err(Error::out_of_memory)?;
+    file.take(len as u64).read_to_string(&mut json).map_err(Error::io)?;
     Ok(json)
 }
 
@@ -118,13 +119,13 @@ pub(super) fn refuse_lfs_pointer(start: &[u8]) -> Result<()> {
 
 /// Checks a tensor that should start at `start`. The safetensors crate sees it alone, because its
 /// verdict on a whole header does not say which tensor is wrong.
-fn check(entry: &Entry, start: usize, data_len: u64) -> Result<()> {
+fn check(entry: &Entry, start: usize, data_len: usize) -> Result<()> {
     let Entry { dtype, shape, data_offsets: (first, end) } = entry;
     let data_offsets = (first.wrapping_sub(start), end.wrapping_sub(start));
     let alone = vec![(String::new(), Entry { data_offsets, ..entry.clone() })];
     let cause = match Metadata::new(None, alone) {
         _ if end < first => "the offsets are reversed".to_owned(),
-        Ok(_) if *end as u64 <= data_len => return Ok(()),
+        Ok(_) if *end <= data_len => return Ok(()),
         Ok(_) => format!("the file is cut short, and has only {data_len} bytes of data"),
         Err(SafeTensorError::InvalidOffset(_)) if *first < start => {
             format!("it overlaps the tensor before it, which ends at {start}")
@@ -140,14 +141,14 @@ fn check(entry: &Entry, start: usize, data_len: u64) -> Result<()> {
 /// The bytes that come before the data. They end on a multiple of 8, which aligns every type.
 pub(super) fn encode(
     metadata: &BTreeMap<String, String>,
-    tensors: BTreeMap<&str, Entry>,
+    tensors: BTreeMap<&str, &Entry>,
 ) -> Result<Vec<u8>> {
     #[derive(Serialize)]
     struct Header<'a> {
         #[serde(rename = "__metadata__", skip_serializing_if = "BTreeMap::is_empty")]
         metadata: &'a BTreeMap<String, String>,
         #[serde(flatten)]
-        tensors: BTreeMap<&'a str, Entry>,
+        tensors: BTreeMap<&'a str, &'a Entry>,
     }
     let mut json = serde_json::to_vec(&Header { metadata, tensors }).map_err(malformed)?;
     json.resize(json.len().next_multiple_of(8), b' ');
@@ -157,7 +158,7 @@ pub(super) fn encode(
 
 /// Refuses to write what no reader would take.
 pub(super) fn check_json_len(what: &str, json: &[u8]) -> Result<()> {
-    match json.len() as u64 {
+    match json.len() {
         ..=MAX_JSON => Ok(()),
         len => Err(Error::invalid(format!(
             "the {what} would have {len} bytes, and the limit is {MAX_JSON}"

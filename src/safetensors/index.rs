@@ -37,7 +37,7 @@ pub(super) fn read(path: &Path) -> Result<BTreeMap<PathBuf, Vec<String>>> {
         weight_map: ByName<String>,
     }
     let (file, status) = open_regular(path)?;
-    let len = status.len();
+    let len = usize::try_from(status.len()).unwrap_or(usize::MAX);
     if len > MAX_JSON {
         return Err(malformed(format!("the index has {len} bytes, and the limit is {MAX_JSON}")));
     }

@@ -28,6 +28,7 @@ mod backlog;
 mod checkpoint;
 mod convert;
 mod errors;
+#[cfg_attr(not(target_os = "linux"), path = "no_file_map.rs")]
 mod file_map;
 mod header;
 mod index;

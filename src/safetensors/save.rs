@@ -4,18 +4,16 @@
 use std::{
     borrow::Borrow,
     cmp::Reverse,
-    collections::{BTreeMap, HashSet, VecDeque},
+    collections::{BTreeMap, HashSet},
     fs::File,
     io::Write,
     path::Path,
 };
 
-use safetensors::Dtype;
-
 use super::{
     Progress, Tensor,
     backlog::{Backlog, STEP, Transfer},
-    file_map::{self, FileMaps},
+    file_map::FileMaps,
     header::{self, Entry, METADATA_KEY},
     index,
     replace::Target,
@@ -123,6 +121,7 @@ impl SaveOptions {
         for shard in &shards {
             let file = workspace.file(old.as_ref()).map_err(blame_io)?;
             shard.write(file.as_file(), &target.path, &mut backlog)?;
+            file.as_file().sync_all().map_err(blame_io)?;
             files.push(file.into_temp_path());
         }
         if self.shard_size.is_none() {
@@ -160,8 +159,8 @@ impl SaveOptions {
 struct Item<'a> {
     name: &'a str,
     handle: &'a MemoryHandle,
-    dtype: Dtype,
-    shape: &'a [usize],
+    /// Its offsets are set once the item has a shard.
+    entry: Entry,
 }
 
 fn check<'a, N: AsRef<str>, H: Borrow<MemoryHandle>>(
@@ -198,7 +197,8 @@ impl<'a> Item<'a> {
                 "the strides {strides:?} of the shape {shape:?} are not row-major"
             )));
         }
-        Ok(Self { name, handle, dtype, shape })
+        let entry = Entry { dtype, shape: shape.clone(), data_offsets: (0, 0) };
+        Ok(Self { name, handle, entry })
     }
 }
 
@@ -206,24 +206,24 @@ impl<'a> Item<'a> {
 struct NewShard<'a> {
     header: Vec<u8>,
     items: &'a [Item<'a>],
-    len: u64,
+    len: usize,
 }
 
 impl<'a> NewShard<'a> {
     fn new(items: &'a mut [Item<'a>], metadata: &BTreeMap<String, String>) -> Result<Self> {
         // With the widest types first, every tensor is aligned for readers that map the file.
-        items.sort_unstable_by_key(|item| (Reverse(item.dtype), item.name));
-        let (mut entries, mut end) = (BTreeMap::new(), 0);
-        for &Item { name, handle, dtype, shape } in &*items {
-            let data_offsets = (end, end + handle.len());
-            entries.insert(name, Entry { dtype, shape: shape.to_vec(), data_offsets });
-            end = data_offsets.1;
+        items.sort_unstable_by_key(|item| (Reverse(item.entry.dtype), item.name));
+        let mut end = 0;
+        for item in &mut *items {
+            item.entry.data_offsets = (end, end + item.handle.len());
+            end += item.handle.len();
         }
-        let header = header::encode(metadata, entries)?;
-        Ok(Self { len: header.len() as u64 + end as u64, header, items })
+        let entries = items.iter().map(|item| (item.name, &item.entry));
+        let header = header::encode(metadata, entries.collect())?;
+        Ok(Self { len: header.len() + end, header, items })
     }
 
-    /// Fills and syncs `file`, one step at a time, so that little of it is mapped at once.
+    /// Fills `file`, one step at a time, so that little of it is mapped at once.
     fn write<E: From<Error>>(
         &self,
         mut file: &File,
@@ -232,49 +232,24 @@ impl<'a> NewShard<'a> {
     ) -> Result<(), E> {
         let blame = |error| Error::io(error).in_file(path).during("save");
         file.write_all(&self.header).map_err(blame)?;
-        let mut maps = FileMaps::new(file, self.len).map_err(blame)?;
-        let (data_start, done_before) = (self.header.len() as u64, backlog.done());
-        let (mut position, mut open) = (data_start, VecDeque::new());
-        for &Item { name, handle, .. } in self.items {
-            let mut offset = 0;
-            while offset < handle.len() {
-                if open.back().is_none_or(|last: &Step| last.end == position) {
-                    let written = data_start + (backlog.done() - done_before);
-                    while open.front().is_some_and(|first| first.end <= written) {
-                        open.pop_front().into_iter().for_each(|step| step.close(file));
-                    }
-                    let start = position - position % STEP as u64;
-                    let end = self.len.min(start + STEP as u64);
-                    open.push_back(Step { start, end, map: maps.map(start..end) });
-                }
-                let map = open.back_mut().and_then(|step| step.map.as_mut());
-                #[expect(clippy::cast_possible_truncation, reason = "it is less than a step")]
-                let at = (position % STEP as u64) as usize;
-                let bytes = (handle.len() - offset).min(STEP - at);
-                let transfer = Transfer { file: path, tensor: name, bytes, span: bytes };
-                backlog.push(handle.domain(), transfer, |queue| match map {
-                    Some(map) => queue.copy(map, at, handle, offset..offset + bytes),
-                    None => queue.store(handle, offset..offset + bytes, file, position),
+        let mut maps = FileMaps::new(file, self.len as u64).map_err(blame)?;
+        let start_of = |item: &Item<'_>| self.header.len() + item.entry.data_offsets.0;
+        for start in (0..self.len).step_by(STEP) {
+            let end = self.len.min(start + STEP);
+            let mut map = maps.next(start..end, STEPS_AHEAD);
+            let first = self.items.partition_point(|it| start_of(it) + it.handle.len() <= start);
+            let items = self.items[first..].iter().take_while(|item| start_of(item) < end);
+            for item in items.filter(|item| !item.handle.is_empty()) {
+                let (handle, at) = (item.handle, start.max(start_of(item)));
+                let range = at - start_of(item)..handle.len().min(end - start_of(item));
+                let bytes = range.len();
+                let transfer = Transfer { file: path, tensor: item.name, bytes, span: bytes };
+                backlog.push(handle.domain(), transfer, |queue| match &mut map {
+                    Some(map) => queue.copy(map, at - start, handle, range),
+                    None => queue.store(handle, range, file, at as u64),
                 })?;
-                (offset, position) = (offset + bytes, position + bytes as u64);
             }
         }
-        backlog.finish()?;
-        drop(open);
-        Ok(file.sync_all().map_err(blame)?)
-    }
-}
-
-/// One step of a file, and its map if it has one.
-struct Step {
-    start: u64,
-    end: u64,
-    map: Option<MemoryHandle>,
-}
-
-impl Step {
-    fn close(self, file: &File) {
-        drop(self.map);
-        file_map::start_writeback(file, self.start..self.end);
+        backlog.finish()
     }
 }

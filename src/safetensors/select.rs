@@ -35,21 +35,19 @@ impl Part {
 
     fn of(self, whole: &TensorInfo) -> Result<TensorInfo> {
         let mut part = whole.clone();
-        let (shape, source) = (&mut part.shape, &mut part.source);
+        let shape = &mut part.shape;
         for (axis, range) in self.slices {
             if shape.get(axis).is_none_or(|&count| range.start > range.end || range.end > count) {
                 let reason = format!("the shape {shape:?} has no {range:?} along axis {axis}");
                 return Err(Error::invalid(reason));
             }
-            if source.cuts.is_empty() {
-                source.cuts.extend(shape.iter().map(|&stored| Cut { first: 0, stored }));
-            }
-            source.cuts[axis].first += range.start;
+            // Only the strides of an empty tensor can be large enough to saturate.
+            part.first = part.first.saturating_add(range.start.saturating_mul(part.strides[axis]));
             shape[axis] = range.len();
         }
         part.dtype = self.dtype.unwrap_or(part.dtype);
         let dtype = types::from_dlpack(part.dtype)?;
-        convert::between(source.dtype, dtype)?;
+        convert::between(part.stored, dtype)?;
         part.bytes = types::size_of_tensor(dtype, shape)?;
         part.runs()?;
         Ok(part)
@@ -81,16 +79,9 @@ impl Checkpoint {
     }
 }
 
-/// Where a slice starts along one axis, and how long that axis is in the file.
-#[derive(Clone, Copy)]
-pub(super) struct Cut {
-    first: usize,
-    stored: usize,
-}
-
 /// The bytes of the file that make up a tensor: runs of `width`, repeated along `axes`.
 pub(super) struct Runs {
-    pub(super) start: u64,
+    pub(super) start: usize,
     pub(super) width: usize,
     /// The count and the pitch of each, innermost first.
     pub(super) axes: Vec<(usize, usize)>,
@@ -104,29 +95,25 @@ impl TensorInfo {
     /// Counts in items until the end, since some types are smaller than a byte. Nothing overflows,
     /// because the whole tensor's bits do not.
     pub(super) fn runs(&self) -> Result<Runs> {
-        let source = &self.source;
         if self.bytes == 0 {
-            return Ok(Runs { start: source.start, width: 0, axes: Vec::new() });
+            return Ok(Runs { start: self.start, width: 0, axes: Vec::new() });
         }
-        let (mut offset, mut width, mut pitch, mut axes) = (0, 1, 1, Vec::new());
-        for (axis, &count) in self.shape.iter().enumerate().rev() {
+        let (mut width, mut axes) = (1, Vec::new());
+        for (&count, &pitch) in self.shape.iter().zip(&self.strides).rev() {
             match axes.last_mut() {
                 _ if count == 1 => {}
                 None if width == pitch => width *= count,
                 Some((inner, step)) if *inner * *step == pitch => *inner *= count,
                 _ => axes.push((count, pitch)),
             }
-            let cut = source.cuts.get(axis).copied().unwrap_or(Cut { first: 0, stored: count });
-            offset += cut.first * pitch;
-            pitch *= cut.stored;
         }
-        let in_bytes = |items: usize| match items * source.dtype.bitsize() {
+        let in_bytes = |items: usize| match items * self.stored.bitsize() {
             bits if bits.is_multiple_of(8) => Ok(bits / 8),
-            _ => Err(Error::invalid(format!("the slice cuts {} inside a byte", source.dtype))),
+            _ => Err(Error::invalid(format!("the slice cuts {} inside a byte", self.stored))),
         };
         for (_, pitch) in &mut axes {
             *pitch = in_bytes(*pitch)?;
         }
-        Ok(Runs { start: source.start + in_bytes(offset)? as u64, width: in_bytes(width)?, axes })
+        Ok(Runs { start: self.start + in_bytes(self.first)?, width: in_bytes(width)?, axes })
     }
 }

@@ -18,7 +18,7 @@ use crate::{Error, Result};
 pub(super) struct Shard {
     /// Absolute, so that it outlasts a change of the working directory.
     pub(super) path: PathBuf,
-    pub(super) data_start: u64,
+    pub(super) data_start: usize,
     /// `None` in a checkpoint with too many shards to keep them all open.
     file: Option<Arc<File>>,
     version: Version,
