@@ -1,6 +1,7 @@
 //! Conversion among `f32`, `f16` and `bf16`, which the threads that read the file do on the way.
+#![forbid(unsafe_code)]
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 use safetensors::Dtype;
 
@@ -10,16 +11,12 @@ use crate::{Error, Result, ops::Conversion};
 pub(super) fn between(from: Dtype, to: Dtype) -> Result<Option<Conversion>> {
     let convert: fn(&[u8], &mut [u8]) = match (from, to) {
         _ if from == to => return Ok(None),
-        (Dtype::F32, Dtype::BF16) => |input, output| each(input, output, bf16::from_f32),
-        (Dtype::BF16, Dtype::F32) => |input, output| each(input, output, bf16::to_f32),
+        (Dtype::F32, Dtype::BF16) => f32_to_bf16,
+        (Dtype::BF16, Dtype::F32) => bf16_to_f32,
         (Dtype::F32, Dtype::F16) => f32_to_f16,
         (Dtype::F16, Dtype::F32) => f16_to_f32,
-        (Dtype::F16, Dtype::BF16) => |input, output| {
-            through_f32(input, output, f16_to_f32, |wide, out| each(wide, out, bf16::from_f32));
-        },
-        (Dtype::BF16, Dtype::F16) => |input, output| {
-            through_f32(input, output, |narrow, wide| each(narrow, wide, bf16::to_f32), f32_to_f16);
-        },
+        (Dtype::F16, Dtype::BF16) => |from, to| through_f32(from, to, f16_to_f32, f32_to_bf16),
+        (Dtype::BF16, Dtype::F16) => |from, to| through_f32(from, to, bf16_to_f32, f32_to_f16),
         _ => {
             let reason = format!("{from} does not convert to {to}; only F32, F16 and BF16 convert");
             return Err(Error::invalid(reason));
@@ -37,6 +34,19 @@ fn f16_to_f32(input: &[u8], output: &mut [u8]) {
     cast_slice::<_, f16>(input).convert_to_f32_slice(cast_slice_mut(output));
 }
 
+fn bf16_to_f32(input: &[u8], output: &mut [u8]) {
+    cast_slice::<_, bf16>(input).convert_to_f32_slice(cast_slice_mut(output));
+}
+
+/// It gives what `bf16::from_f32` does, in a form that vectorises well with SSE2 alone.
+fn f32_to_bf16(input: &[u8], output: &mut [u8]) {
+    for (wide, narrow) in cast_slice::<_, f32>(input).iter().zip(cast_slice_mut(output)) {
+        let bits = wide.to_bits().cast_signed();
+        let (quiet, rounded) = (bits | 1 << 22, bits.wrapping_add(0x7fff + (bits >> 16 & 1)));
+        *narrow = (if wide.is_nan() { quiet } else { rounded } >> 16) as i16;
+    }
+}
+
 /// An `f32` holds either narrow type exactly, so the result is rounded only once.
 fn through_f32(
     input: &[u8],
@@ -51,26 +61,4 @@ fn through_f32(
         widen(input, wide);
         narrow(wide, output);
     }
-}
-
-/// The compiler vectorises this loop. A default build for x86-64 assumes only SSE2, so there is a
-/// second copy for AVX2.
-fn each<A: Pod, B: Pod>(input: &[u8], output: &mut [u8], convert: impl Fn(A) -> B) {
-    #[inline(always)]
-    fn plain<A: Pod, B>(input: &[A], output: &mut [B], convert: impl Fn(A) -> B) {
-        output.iter_mut().zip(input).for_each(|(to, from)| *to = convert(*from));
-    }
-    #[cfg(target_arch = "x86_64")]
-    #[target_feature(enable = "avx2")]
-    fn avx2<A: Pod, B>(input: &[A], output: &mut [B], convert: impl Fn(A) -> B) {
-        plain(input, output, convert);
-    }
-
-    let (input, output) = (cast_slice(input), cast_slice_mut(output));
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
-        // SAFETY: the processor has AVX2.
-        return unsafe { avx2(input, output, convert) };
-    }
-    plain(input, output, convert);
 }
