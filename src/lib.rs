@@ -74,7 +74,7 @@ pub mod testing;
 mod model_check;
 
 #[cfg(feature = "ndarray")]
-pub use api::queue::ArrayDownload;
+pub use api::arrays::ArrayDownload;
 #[cfg(unix)]
 pub use api::sharing::Shared;
 pub use api::{

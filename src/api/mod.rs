@@ -2,6 +2,8 @@
 //!
 //! It uses `ops` and the layers below it.
 
+#[cfg(feature = "ndarray")]
+pub(crate) mod arrays;
 pub(crate) mod domain;
 pub(crate) mod handle;
 pub(crate) mod kernel;

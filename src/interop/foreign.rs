@@ -5,6 +5,8 @@ use std::{
     sync::atomic::Ordering,
 };
 
+use scopeguard::guard;
+
 use super::ReadOnly;
 use crate::{
     Domain, Error, MemoryHandle, Result,
@@ -94,33 +96,37 @@ impl Foreign {
 
     /// Makes host memory into memory of `domain` in place, or gives it back and says why not.
     #[expect(clippy::result_large_err, reason = "the memory comes back")]
-    pub(super) fn register(self, domain: &Domain) -> Result<Self, (Error, Self)> {
-        let Self { len, is_external, may_be_aliased, .. } = self;
-        let (address, connection) = (self.memory.place.address(), &domain.device().connection);
-        if domain.kind() == self.domain.kind() {
-            return Ok(Self { domain: domain.clone(), ..self });
-        }
-        let imported =
-            connection.check().and_then(|()| check_import(domain, address, len)).and_then(|()| {
-                domain.device().releases().keep_pace();
-                // SAFETY: `Registered` drops the driver's memory before the host's.
-                connection.watch(unsafe { connection.driver().import(address, len) })
+    pub(super) fn register(mut self, domain: &Domain) -> Result<Self, (Error, Self)> {
+        let (address, len, device) = (self.memory.place.address(), self.len, domain.device());
+        if domain.kind() != self.domain.kind() {
+            let import = || {
+                device.connection.check().and_then(|()| check_import(domain, address, len))?;
+                device.releases().keep_pace();
+                // SAFETY: `registered` drops the driver's memory before the host's.
+                device.connection.watch(unsafe { device.connection.driver().import(address, len) })
+            };
+            let imported = match import() {
+                Ok(imported) => imported,
+                Err(error) => return Err((error, self)),
+            };
+            let (place, host) = (imported.place, self.memory);
+            let registered = guard(domain.clone(), move |domain| {
+                let (device, in_driver) =
+                    (domain.device(), domain.device().releases().in_driver.lock());
+                if !domain.info().has_addresses {
+                    // Only a map obliges the driver to put what it wrote into the owner's bytes.
+                    // SAFETY: the buffer is live, and all work on it has ended.
+                    _ = unsafe { device.connection.publish(place, len) };
+                }
+                drop((imported, in_driver));
+                std::mem::forget(device.connection.is_abandoned().then_some(host));
             });
-        let memory = match imported {
-            Ok(memory) => memory,
-            Err(error) => return Err((error, self)),
-        };
-        let (place, domain) = (memory.place, domain.clone());
-        let registered =
-            Registered { memory: Some(memory), host: Some(self), len, domain: domain.clone() };
-        let owner = Box::new(DroppedElsewhere(Some(registered)));
-        Ok(Self {
-            domain,
-            memory: Memory { place, zeroed: false, owner },
-            len,
-            is_external,
-            may_be_aliased,
-        })
+            // A map or an unpinning may wait for the whole device, and dropping a handle must not.
+            let owner =
+                guard(domain.clone(), move |it| it.device().releases().add(len, registered));
+            self.memory = Memory { place, zeroed: false, owner: Box::new(owner) };
+        }
+        Ok(Self { domain: domain.clone(), ..self })
     }
 }
 
@@ -136,40 +142,4 @@ fn check_import(domain: &Domain, address: usize, len: usize) -> Result<()> {
         Some(_) => return Ok(()),
     };
     Err(Error::unsupported(format!("to be used in place, the memory must {needs}")))
-}
-
-/// Host memory that a driver uses in place.
-struct Registered {
-    memory: Option<Memory>,
-    host: Option<Foreign>,
-    len: usize,
-    domain: Domain,
-}
-
-impl Drop for Registered {
-    fn drop(&mut self) {
-        let (device, len) = (self.domain.device(), self.len);
-        let in_driver = device.releases().in_driver.lock();
-        if let Some(memory) = self.memory.take()
-            && !self.domain.info().has_addresses
-        {
-            // Only a map obliges the driver to put what it wrote into the owner's bytes.
-            // SAFETY: the buffer is live, and all work on it has ended.
-            _ = unsafe { device.connection.publish(memory.place, len) };
-        }
-        drop(in_driver);
-        std::mem::forget(self.host.take_if(|_| device.connection.is_abandoned()));
-    }
-}
-
-/// A map or an unpinning may wait for the whole device, and dropping a handle must not.
-struct DroppedElsewhere(Option<Registered>);
-
-impl Drop for DroppedElsewhere {
-    fn drop(&mut self) {
-        if let Some(registered) = self.0.take() {
-            let domain = registered.domain.clone();
-            domain.device().releases().add(registered.len, registered);
-        }
-    }
 }

@@ -1,13 +1,10 @@
 //! The caller's own host memory, as handles.
+#![forbid(unsafe_code)]
 
 use std::ops::Deref;
 
 use super::foreign::{Fixed, Foreign};
-use crate::{
-    Kind, MemoryHandle, Result,
-    access::{Access, gate},
-    ops,
-};
+use crate::{Kind, MemoryHandle, Result, ops};
 
 impl MemoryHandle {
     /// A host handle over the bytes of `owner`, such as a `Vec<u8>` or a `memmap2::MmapMut`,
@@ -35,18 +32,13 @@ impl MemoryHandle {
     ///
     /// A `Vec<u8>` given to [`MemoryHandle::from_owner`] comes back without a copy, if this is the
     /// only piece of it and starts where it does. Any other handle is copied.
-    pub fn into_vec(self) -> Result<Vec<u8>> {
-        let piece = self.piece();
-        let alone = piece.offset == 0 && !piece.allocation.is_split();
-        if alone && piece.len > 0 && self.domain().kind() == Kind::Host {
-            // Pieces that were dropped may have left work in flight on the rest.
-            let (own, whole) = (0..piece.len, 0..piece.allocation.capacity);
-            let claims = [piece.claim(&own, Access::Read), piece.claim(&whole, Access::Hint)];
-            piece.checked("into_vec", || gate::pass(&claims, ops::zero_now, || Ok(())))?;
-            // SAFETY: the only piece has passed the gate, and is dropped next.
-            let owner = unsafe { piece.allocation.take_owner::<Fixed<Vec<u8>>>() };
-            if let Some(mut vec) = owner.and_then(|mut owner| owner.pop()) {
-                vec.truncate(piece.len);
+    pub fn into_vec(mut self) -> Result<Vec<u8>> {
+        let (len, piece) = (self.len(), self.piece_mut());
+        if piece.offset == 0 && piece.domain().kind() == Kind::Host {
+            let owner = piece.take_owner::<Fixed<Vec<u8>>>(ops::zero_now);
+            if let Some(mut vec) = piece.checked("into_vec", || owner)?.and_then(|mut it| it.pop())
+            {
+                vec.truncate(len);
                 return Ok(vec);
             }
         }

@@ -1,5 +1,4 @@
 //! Rows of one width, at regular strides along any number of axes.
-#![forbid(unsafe_code)]
 
 use std::ops::Range;
 

@@ -1,5 +1,4 @@
 //! A batch of runs at arbitrary offsets.
-#![forbid(unsafe_code)]
 
 use std::{collections::BinaryHeap, mem::replace, ops::Range};
 

@@ -4,8 +4,6 @@
 //!
 //! It uses `access` and the layers below it.
 
-#[cfg(feature = "ndarray")]
-pub(crate) mod array;
 mod barrier;
 mod collect;
 mod copy;

@@ -9,6 +9,7 @@ use std::{
     path::{self, Path, PathBuf},
 };
 
+use scopeguard::{ScopeGuard, guard};
 use tempfile::TempPath;
 
 use super::{
@@ -105,10 +106,10 @@ impl Target {
         shards: Vec<TempPath>,
         index_of: impl FnOnce(&[String]) -> Result<Vec<u8>>,
     ) -> Result<()> {
-        let mut claim = self.claim_names(shards.len()).map_err(Error::io)?;
-        let json = index_of(&claim.names)?;
+        let names = self.claim_names(shards.len()).map_err(Error::io)?;
+        let json = index_of(&names)?;
         let commit = || {
-            for (shard, name) in shards.into_iter().zip(&claim.names) {
+            for (shard, name) in shards.into_iter().zip(&*names) {
                 shard.persist(self.folder.join(name))?;
             }
             let like = fs::metadata(&self.index).or_else(|_| fs::metadata(&self.path)).ok();
@@ -119,7 +120,7 @@ impl Target {
 
             let (old_file, mut obsolete) = (version_at(&self.path), self.old_shards());
             index.persist(&self.index)?;
-            let kept = std::mem::take(&mut claim.names);
+            let kept = ScopeGuard::into_inner(names);
             self.sync_folder()?;
             // Readers prefer the single file, so it must not outlast the call.
             self.retire(&self.path, old_file)?;
@@ -134,17 +135,23 @@ impl Target {
 
     /// Creates an empty file under each name. They are the usual names if those are free, and
     /// otherwise have a number after the stem, as in `model.1-00001-of-00002.safetensors`.
-    fn claim_names(&self, count: usize) -> io::Result<ClaimedNames<'_>> {
+    ///
+    /// The files are removed again unless the guard is defused.
+    fn claim_names(
+        &self,
+        count: usize,
+    ) -> io::Result<ScopeGuard<Vec<String>, impl FnOnce(Vec<String>)>> {
+        let remove = |name: String| _ = fs::remove_file(self.folder.join(name));
         let (mut stem, mut generation) = (self.stem.clone(), 0u32);
         loop {
-            let mut claim = ClaimedNames { folder: &self.folder, names: Vec::new() };
+            let mut names = guard(Vec::new(), move |names| names.into_iter().for_each(remove));
             let claimed = (1..=count).try_for_each(|number| {
                 let name = format!("{stem}-{number:05}-of-{count:05}.safetensors");
-                File::create_new(self.folder.join(&name)).map(|_| claim.names.push(name))
+                File::create_new(self.folder.join(&name)).map(|_| names.push(name))
             });
             match claimed {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => generation += 1,
-                claimed => return claimed.map(|()| claim),
+                claimed => return claimed.map(|()| names),
             }
             stem = format!("{}.{generation}", self.stem);
         }
@@ -164,16 +171,4 @@ impl Target {
 
 fn version_at(path: &Path) -> Option<Version> {
     path.symlink_metadata().ok().as_ref().map(Version::of)
-}
-
-/// New files that are removed again unless their names are taken out.
-struct ClaimedNames<'a> {
-    folder: &'a Path,
-    names: Vec<String>,
-}
-
-impl Drop for ClaimedNames<'_> {
-    fn drop(&mut self) {
-        self.names.iter().for_each(|name| _ = fs::remove_file(self.folder.join(name)));
-    }
 }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::Allocation;
 use crate::{
-    Domain,
+    Domain, Result,
+    access::{Access, Claim, Piece, Zero, gate},
     base::{ALIGNMENT, Memory, leaks},
     cpu::headroom,
     schedule::Dependencies,
@@ -29,15 +30,6 @@ impl Allocation {
         allocation
     }
 
-    /// Takes back adopted memory whose owner is an `O`. The caller holds the only piece, has passed
-    /// the gate to have all of it to itself, and uses it no more.
-    pub(crate) unsafe fn take_owner<O: 'static>(&self) -> Option<O> {
-        let mut adopted = self.adopted.take();
-        let memory = adopted.take_if(|memory| memory.owner.is::<O>());
-        self.adopted.store(adopted);
-        memory?.owner.downcast().ok().map(|owner| *owner)
-    }
-
     pub(super) fn return_adopted(&self, work: Dependencies) {
         let adopted = Returned(self.adopted.take(), self.domain.clone());
         if work.is_empty() {
@@ -49,5 +41,26 @@ impl Allocation {
         for (point, adopted) in work.iter().zip(std::iter::repeat_n(adopted, work.len())) {
             point.when_done(Box::new(move || drop(adopted)));
         }
+    }
+}
+
+impl Piece {
+    /// Takes back the owner of adopted memory, once the work on that has ended, if it is an `O` and
+    /// this is the only piece. The piece is then an empty one.
+    pub(crate) fn take_owner<O: 'static>(&mut self, zero: Zero) -> Result<Option<O>> {
+        if self.allocation.is_split() || self.len == 0 {
+            return Ok(None);
+        }
+        // Pieces that were dropped may have left work in flight on the rest.
+        let whole = Claim::new(&self.allocation, 0..self.allocation.capacity, Access::Hint);
+        gate::pass(&[self.claim(&(0..self.len), Access::Read), whole], zero, || Ok(()))?;
+        let (empty, mut adopted) =
+            (Self::allocate(self.domain(), 0, ALIGNMENT)?, self.allocation.adopted.take());
+        let Some(memory) = adopted.take_if(|memory| memory.owner.is::<O>()) else {
+            self.allocation.adopted.store(adopted);
+            return Ok(None);
+        };
+        *self = empty;
+        Ok(memory.owner.downcast().ok().map(|owner| *owner))
     }
 }

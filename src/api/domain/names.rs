@@ -1,5 +1,4 @@
 //! Finding domains, by name or by preference.
-#![forbid(unsafe_code)]
 
 use std::str::FromStr;
 

@@ -1,5 +1,4 @@
 //! What this machine has, and what it lacks.
-#![forbid(unsafe_code)]
 
 use super::names::domains_of;
 use crate::{

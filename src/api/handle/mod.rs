@@ -1,7 +1,5 @@
 //! The handle: arguments are checked here, and the work is done below.
 
-#[cfg(feature = "ndarray")]
-mod arrays;
 mod cursor;
 mod file_request;
 mod files;
@@ -158,8 +156,14 @@ impl MemoryHandle {
     /// Memory from `create_shared` or `attach` is not copied if `domain` can attach it. The handle
     /// then stays one of its holders. [`MemoryHandle::to_domain`] always gives a private copy.
     pub fn move_to(&mut self, domain: &Domain) -> Result<()> {
-        if domain != self.domain() && !self.move_by_attaching(domain) {
-            *self = self.copy_into("move_to", domain, self.len(), 1)?;
+        self.move_items_to(domain, 1)
+    }
+
+    pub(crate) fn move_items_to(&mut self, domain: &Domain, item_alignment: usize) -> Result<()> {
+        // Shared memory starts at a multiple of `ALIGNMENT` in every domain, and promises no more.
+        let may_attach = item_alignment <= ALIGNMENT;
+        if domain != self.domain() && !(may_attach && self.move_by_attaching(domain)) {
+            *self = self.copy_into("move_to", domain, self.len(), item_alignment)?;
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! Turning arguments into checked operations, for blocking methods and their queued twins alike.
 
-use std::ops::{Range, RangeBounds};
+use std::ops::{Deref, Range, RangeBounds};
 
 use super::Strided;
 use crate::{
@@ -22,6 +22,26 @@ pub(crate) type RectEnd<'a> = (Endpoint<'a>, Strided);
 
 fn check_pattern(pattern: &[u8]) -> Result<()> {
     if pattern.is_empty() { Err(Error::invalid("the pattern is empty")) } else { Ok(()) }
+}
+
+/// A slice of the caller's, with the borrow that its role in a transfer needs.
+trait Slice: Deref<Target = [u8]> {
+    const ROLE: Role;
+    fn address(self) -> usize;
+}
+
+impl Slice for &[u8] {
+    const ROLE: Role = Role::Src;
+    fn address(self) -> usize {
+        self.as_ptr() as usize
+    }
+}
+
+impl Slice for &mut [u8] {
+    const ROLE: Role = Role::Dst;
+    fn address(self) -> usize {
+        self.as_mut_ptr() as usize
+    }
 }
 
 fn batch<'a>(
@@ -149,30 +169,21 @@ impl Piece {
         })
     }
 
-    pub(crate) fn write_many<'d>(
+    /// Writes each `&[u8]` at its offset, or fills each `&mut [u8]` from there.
+    #[expect(private_bounds, reason = "no other type may implement it")]
+    pub(crate) fn with_slices<'d, S: Slice + 'd>(
         &self,
-        parts: impl ExactSizeIterator<Item = (usize, &'d [u8])>,
+        operation: &'static str,
+        parts: impl ExactSizeIterator<Item = (usize, S)>,
     ) -> Result<Transfer<'d>> {
-        let parts = parts.map(|(offset, data)| {
-            check_run(DESTINATION, offset, data.len(), self.len)?;
-            Ok(Part { at: [offset, data.as_ptr() as usize], len: data.len() })
+        let side = if S::ROLE == Role::Src { DESTINATION } else { SOURCE };
+        let parts = parts.map(|(offset, slice)| {
+            let len = check_run(side, offset, slice.len(), self.len)?.len();
+            Ok(Part { at: S::ROLE.pair(slice.address(), offset), len })
         });
-        // SAFETY: each part's offset is the address of a slice that is borrowed for `'d`.
-        let slices = unsafe { Endpoint::scattered(0, Role::Src) };
-        self.checked("write_many", || batch("write_many", [self.end(0), slices], parts))
-    }
-
-    pub(crate) fn read_many<'d>(
-        &self,
-        parts: impl ExactSizeIterator<Item = (usize, &'d mut [u8])>,
-    ) -> Result<Transfer<'d>> {
-        let parts = parts.map(|(offset, out)| {
-            check_run(SOURCE, offset, out.len(), self.len)?;
-            Ok(Part { at: [out.as_mut_ptr() as usize, offset], len: out.len() })
-        });
-        // SAFETY: each part's offset is the address of a slice that is borrowed mutably for `'d`.
-        let slices = unsafe { Endpoint::scattered(0, Role::Dst) };
-        self.checked("read_many", || batch("read_many", [slices, self.end(0)], parts))
+        // SAFETY: each part has the address of a slice that is borrowed for `'d`, as its role needs.
+        let slices = unsafe { Endpoint::scattered(0, S::ROLE) };
+        self.checked(operation, || batch(operation, S::ROLE.pair(slices, self.end(0)), parts))
     }
 
     /// The ranges end to end, to a destination that is yet to be made.

@@ -100,7 +100,7 @@ impl MemoryHandle {
         let (cost, len) =
             (self.batch_cost(parts.clone().map(|(at, data)| (at, data.len()))), self.len());
         let Some(all) = cost.and_then(|cost| self.piece_mut().quick_mut(0, len, cost)) else {
-            return run_now(&self.piece().write_many(parts)?);
+            return run_now(&self.piece().with_slices("write_many", parts)?);
         };
         parts.for_each(|(at, data)| bytes::copy_slice(&mut all[at..][..data.len()], data));
         Ok(())
@@ -111,7 +111,7 @@ impl MemoryHandle {
         let cost = self.batch_cost(parts.iter().map(|(at, out)| (*at, out.len())));
         let parts = parts.iter_mut().map(|(at, out)| (*at, &mut **out));
         let Some(all) = cost.and_then(|cost| self.piece().quick(0, self.len(), cost)) else {
-            return run_now(&self.piece().read_many(parts)?);
+            return run_now(&self.piece().with_slices("read_many", parts)?);
         };
         parts.for_each(|(at, out)| bytes::copy_slice(out, &all[at..][..out.len()]));
         Ok(())

@@ -1,7 +1,7 @@
 //! Checking a launch, and queueing it.
 
 use super::{Arg, Grid, Kernel};
-use crate::{Event, Queue, Result, access::Dependencies, ops::launch::Launch};
+use crate::{Event, Queue, Result, ops::launch::Launch};
 
 impl Queue {
     /// Queues `kernel` over `grid`, with `arguments` in the order of its parameters.
@@ -68,6 +68,6 @@ impl Queue {
             return Ok(Event::at(self.timeline.latest()));
         }
         // `submit` skips work on zero bytes, and a kernel without memory must still run.
-        self.submit_after(launch, Dependencies::new())
+        self.enqueue(launch)
     }
 }

@@ -9,7 +9,6 @@ use std::{
 use super::Queue;
 use crate::{
     Event, MemoryHandle, Result, Strided,
-    access::Dependencies,
     ops::{CheckedFile, Conversion, FileSync, FileTransfer},
 };
 
@@ -113,7 +112,7 @@ impl Queue {
     pub fn sync(&self, file: &File) -> Result<Event> {
         let sync = FileSync::new(&self.domain, file)?;
         let must_wait = sync.file().is_among_the_last();
-        self.submit_after(sync, Dependencies::new()).inspect(|event| wait_if(must_wait, event))
+        self.enqueue(sync).inspect(|event| wait_if(must_wait, event))
     }
 
     #[inline]

@@ -1,16 +1,11 @@
 //! Queues: work that overlaps with the caller, and with other queues.
 
-#[cfg(feature = "ndarray")]
-mod arrays;
 mod download;
 mod files;
-mod finish;
 mod shapes;
 
 use std::{fmt, ops::RangeBounds, sync::Arc};
 
-#[cfg(feature = "ndarray")]
-pub use arrays::ArrayDownload;
 pub use download::Download;
 
 use crate::{
@@ -71,15 +66,12 @@ impl Queue {
         if work.label().is_some_and(|label| label.bytes == 0) {
             return Ok(Event::at(self.timeline.latest()));
         }
-        self.submit_after(work, Dependencies::new())
+        self.enqueue(work)
     }
 
+    /// As [`Queue::submit`], even if the work has no bytes.
     #[inline]
-    pub(crate) fn submit_after(
-        &self,
-        work: impl Work + Send + 'static,
-        after: Dependencies,
-    ) -> Result<Event> {
+    pub(crate) fn enqueue(&self, work: impl Work + Send + 'static) -> Result<Event> {
         let timeline = &self.timeline;
         // By its turn, work becomes the host's if the scratch memory that it needs is gone, or if
         // it is large, in RAM, and cores have come free.
@@ -95,7 +87,7 @@ impl Queue {
                 .submit(Barrier::default(), Dependencies::new())
                 .map_err(|error| work.with_site(error))?;
         }
-        timeline.submit(work, after)
+        timeline.submit(work, Dependencies::new())
     }
 
     /// Queues a transfer from borrowed RAM, and returns once that is no longer needed.
@@ -209,6 +201,26 @@ impl Queue {
     /// Blocks until all queued work has ended, and returns the first error since the last call.
     pub fn finish(&self) -> Result<()> {
         self.timeline.finish().map_err(|error| self.domain.with_site("finish", error))
+    }
+
+    /// [`Queue::finish`] for async code, on any executor. It blocks no thread.
+    ///
+    /// The future covers the work queued before this call, and does not borrow the queue. If it is
+    /// dropped early, the first error is kept for the next `finish`.
+    ///
+    /// ```
+    /// let domain = memdom::Domain::preferred()?;
+    /// let (queue, mut handle) = (domain.queue()?, domain.create(4)?);
+    /// queue.write(&mut handle, 0, b"data")?;
+    /// pollster::block_on(async { queue.finish_async().await })?;
+    /// # Ok::<(), memdom::Error>(())
+    /// ```
+    pub fn finish_async(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        let (last, domain) = (Event::at(self.timeline.latest()), self.domain.clone());
+        async move {
+            (&last).await?;
+            last.point.timeline.take_error().map_err(|error| domain.with_site("finish", error))
+        }
     }
 }
 

@@ -65,7 +65,7 @@ impl Queue {
 
     /// Queues [`MemoryHandle::write_many`]. Like [`Queue::write`], it returns once the parts are consumed.
     pub fn write_many(&self, dst: &mut MemoryHandle, parts: &[(usize, &[u8])]) -> Result<Event> {
-        self.submit_borrowed(dst.piece().write_many(parts.iter().copied())?)
+        self.submit_borrowed(dst.piece().with_slices("write_many", parts.iter().copied())?)
     }
 
     /// Queues a read of `ranges`, which come back end to end.
@@ -81,16 +81,5 @@ impl Queue {
         parts: &[(usize, Range<usize>)],
     ) -> Result<Event> {
         self.submit(dst.piece().copy_many(src.piece(), parts.iter().cloned())?)
-    }
-
-    /// Queues [`MemoryHandle::write_array`]. Like [`Queue::write`], it returns once `array` is consumed.
-    #[cfg(feature = "ndarray")]
-    pub fn write_array<T: bytemuck::Pod, D: ndarray::Dimension>(
-        &self,
-        dst: &mut MemoryHandle,
-        offset: usize,
-        array: &ndarray::ArrayRef<T, D>,
-    ) -> Result<Event> {
-        self.submit_borrowed(dst.piece().write_array(offset, array)?)
     }
 }

@@ -1,5 +1,4 @@
 //! A handle of items, and the conversions from items to bytes.
-#![forbid(unsafe_code)]
 
 use std::{
     fmt,
@@ -185,21 +184,14 @@ impl<T: Pod> Buffer<T> {
 
     /// [`MemoryHandle::to_domain`], in items.
     pub fn to_domain(&self, domain: &Domain) -> Result<Self> {
-        self.copy_into("to_domain", domain)
-    }
-
-    fn copy_into(&self, operation: &'static str, domain: &Domain) -> Result<Self> {
-        self.handle.copy_into(operation, domain, self.handle.len(), align_of::<T>()).map(Self::wrap)
+        self.handle
+            .copy_into("to_domain", domain, self.handle.len(), align_of::<T>())
+            .map(Self::wrap)
     }
 
     /// [`MemoryHandle::move_to`], in items.
     pub fn move_to(&mut self, domain: &Domain) -> Result<()> {
-        // Shared memory starts at a multiple of `ALIGNMENT` in every domain, and promises no more.
-        let may_attach = align_of::<T>() <= ALIGNMENT;
-        if domain != self.domain() && !(may_attach && self.handle.move_by_attaching(domain)) {
-            *self = self.copy_into("move_to", domain)?;
-        }
-        Ok(())
+        self.handle.move_items_to(domain, align_of::<T>())
     }
 
     /// [`MemoryHandle::resize`], in items.

@@ -1,5 +1,4 @@
 //! An array with a host side and a device side.
-#![forbid(unsafe_code)]
 
 use std::{
     fmt,
@@ -15,41 +14,32 @@ use crate::{Domain, Result, Side, access::piece::check_range, cpu::pages};
 ///
 /// It is a plain list because a program may note a change for every item that it touches.
 #[derive(Default)]
-struct Changes {
-    ranges: Vec<Range<usize>>,
-    after_last_merge: usize,
-}
+struct Changes(Vec<Range<usize>>);
 
 impl Changes {
     #[inline]
     fn add(&mut self, range: Range<usize>) {
-        match self.ranges.last_mut() {
+        match self.0.last_mut() {
             _ if range.is_empty() => {}
             Some(last) if range.start <= last.end && last.start <= range.end => {
                 *last = last.start.min(range.start)..last.end.max(range.end);
             }
-            _ => self.ranges.push(range),
+            _ => self.0.push(range),
         }
         // Merging bounds the list's size when the same items change again and again.
-        if self.ranges.len() > 2 * self.after_last_merge.max(1 << 14) {
+        if self.0.len() == self.0.capacity().max(1 << 15) {
             self.merge();
+            self.0.reserve(self.0.len());
         }
-    }
-
-    fn clear(&mut self) {
-        self.ranges.clear();
-        self.ranges.shrink_to(16);
-        self.after_last_merge = 0;
     }
 
     fn merge(&mut self) {
-        self.ranges.sort_unstable_by_key(|range| range.start);
-        self.ranges.dedup_by(|next, kept| {
+        self.0.sort_unstable_by_key(|range| range.start);
+        self.0.dedup_by(|next, kept| {
             let touches = next.start <= kept.end;
             kept.end = if touches { kept.end.max(next.end) } else { kept.end };
             touches
         });
-        self.after_last_merge = self.ranges.len();
     }
 }
 
@@ -108,7 +98,7 @@ impl<T: Pod> Mirror<T> {
 
     /// The side that has changes which the other lacks, if any.
     pub fn ahead(&self) -> Option<Side> {
-        (!self.changes.ranges.is_empty()).then_some(self.ahead)
+        (!self.changes.0.is_empty()).then_some(self.ahead)
     }
 
     /// Sends the host's changes now. On failure they stay noted.
@@ -117,8 +107,8 @@ impl<T: Pod> Mirror<T> {
             let bytes = |range: &Range<usize>| {
                 (range.start * size_of::<T>(), bytemuck::cast_slice(&self.host[range.clone()]))
             };
-            self.device.handle.write_each(self.changes.ranges.iter().map(bytes))?;
-            self.changes.clear();
+            self.device.handle.write_each(self.changes.0.iter().map(bytes))?;
+            self.changes = Changes::default();
         }
         Ok(())
     }
@@ -133,14 +123,14 @@ impl<T: Pod> Mirror<T> {
         self.changes.merge();
         // Merged ranges are sorted and apart, so the host side splits into a slice for each.
         let (mut rest, mut parts) = (&mut self.host[..], Vec::new());
-        for range in self.changes.ranges.iter().rev() {
+        for range in self.changes.0.iter().rev() {
             let (before, part) = rest[..range.end].split_at_mut(range.start);
             parts.push((range.start * size_of::<T>(), bytemuck::cast_slice_mut(part)));
             rest = before;
         }
         parts.reverse();
         self.device.handle.read_many(&mut parts)?;
-        self.changes.clear();
+        self.changes = Changes::default();
         Ok(())
     }
 

@@ -1,5 +1,4 @@
 //! A buffer's reads. A blocking read fills the caller's memory, and a queued one makes its own.
-#![forbid(unsafe_code)]
 
 use std::ops::{Range, RangeBounds};
 

@@ -1,5 +1,4 @@
 //! A buffer's transfers. Each converts items to bytes, and calls the handle or the queue.
-#![forbid(unsafe_code)]
 
 use std::{
     fs::File,
