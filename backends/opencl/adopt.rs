@@ -2,7 +2,6 @@
 //!
 //! Every `unsafe` function here requires that its objects are live, or null.
 
-use bytemuck::Pod;
 use cl3::ext::*;
 
 use super::{
@@ -83,29 +82,28 @@ impl OpenCl {
 
     /// The first `len` bytes of `mem`.
     pub(crate) unsafe fn adopt_buffer(&self, mem: cl_mem, len: usize) -> Result<Memory> {
-        fn ask<T: Pod>(mem: cl_mem, name: u32) -> Result<T> {
-            Answer("clGetMemObjectInfo", cl3::memory::get_mem_object_data(mem, name)).number()
-        }
         present("cl_mem", mem)?;
-        if ask::<u32>(mem, CL_MEM_TYPE)? != CL_MEM_OBJECT_BUFFER {
+        // SAFETY: the buffer is live.
+        let ask = |name| unsafe { buffer::ask(mem, name) };
+        if ask(CL_MEM_TYPE).number::<u32>()? != CL_MEM_OBJECT_BUFFER {
             return Err(Error::invalid("the cl_mem is an image or a pipe, not a buffer"));
         }
-        if ask::<usize>(mem, CL_MEM_CONTEXT)? != self.context()?.raw() as usize {
+        if ask(CL_MEM_CONTEXT).number::<usize>()? != self.context()?.raw() as usize {
             return Err(Error::invalid(
                 "the buffer is of another context; make its domain with `Domain::from_opencl`",
             ));
         }
-        let size = ask::<usize>(mem, CL_MEM_SIZE)?;
+        let size = ask(CL_MEM_SIZE).number::<usize>()?;
         if len > size {
             return Err(Error::out_of_bounds("adopted", 0, len as u128, size as u64));
         }
-        if ask::<u64>(mem, CL_MEM_FLAGS)? & RESTRICTIONS != 0 {
+        if ask(CL_MEM_FLAGS).number::<u64>()? & RESTRICTIONS != 0 {
             return Err(Error::invalid(
                 "the buffer must be CL_MEM_READ_WRITE, with no limit on the host's access",
             ));
         }
         // Some CPU drivers give that very address to kernels, whose vector loads would fault.
-        if !ask::<usize>(mem, CL_MEM_HOST_PTR)?.is_multiple_of(ALIGNMENT) {
+        if !ask(CL_MEM_HOST_PTR).number::<usize>()?.is_multiple_of(ALIGNMENT) {
             let reason = format!("the buffer's host pointer is not a multiple of {ALIGNMENT}");
             return Err(Error::invalid(reason));
         }

@@ -2,159 +2,115 @@
 //!
 //! The specification lets such a buffer be a kernel's argument, and little else: it takes no read,
 //! write, copy, fill or map, and has no sub-buffers. So the host uses its address, a helper kernel
-//! copies between it and other buffers, and every other command works on a [`StandIn`].
+//! copies between it and other buffers, and every other command works on [`StandIns`].
 
-use std::{ffi::c_void, mem, ptr};
+use std::ptr;
 
 use cl3::ext::*;
 
-use super::{
-    OpenCl, buffer,
-    command::Enqueue,
-    library::{cl_create, invoke, owned},
-};
+use super::{OpenCl, buffer, command::Enqueue, library::owned};
 use crate::{
     Error, Kind, Result,
     base::{Memory, Place},
-    driver::{Command, Driver, Helper},
+    driver::{Command, Driver, Helper, MapMode},
 };
 
 /// The bytes that one group of the copying kernel moves in a round.
 const GROUP_BYTES: usize = 16 * Helper::GROUP;
 const MAX_GROUPS: usize = 256;
 
-/// The extension's function. The loader does not export it, so each platform is asked.
-#[derive(Clone, Copy)]
-#[allow(non_snake_case, reason = "errors take their names from the fields")]
-pub(super) struct Arm {
-    clImportMemoryARM: clImportMemoryARM_t,
-}
-
-impl Arm {
-    /// The platform must be live, and `extensions` must be those of one of its devices.
-    pub(super) unsafe fn resolve(platform: cl_platform_id, extensions: &str) -> Option<Self> {
-        extensions.split(' ').find(|&name| name == "cl_arm_import_memory_host")?;
-        let name = c"clImportMemoryARM".as_ptr();
-        // SAFETY: the name ends in a NUL, and the type is that function's in an `Option`.
-        let function = unsafe {
-            let (_, found) = invoke!(clGetExtensionFunctionAddressForPlatform(platform, name));
-            mem::transmute::<*mut c_void, clImportMemoryARM_t>(found?)
-        };
-        function.is_some().then_some(Self { clImportMemoryARM: function })
-    }
-}
-
 /// Whether the place is in such an import. No other buffer has an address.
 pub(super) fn is_import(place: Place) -> bool {
     place.kind == Kind::OpenCl && place.base != 0
 }
 
-/// Whether the command names an import where the driver would refuse one.
-pub(super) fn restricts(command: Command<'_>) -> bool {
-    match command {
-        Command::Copy { dst, src, .. } | Command::CopyRows { dst: (dst, _), src: (src, _), .. } => {
-            is_import(dst) || is_import(src)
-        }
-        Command::Fill { dst: at, .. } | Command::Unmap { at, .. } | Command::Publish { at, .. } => {
-            is_import(at)
-        }
-        _ => false,
+/// Ordinary buffers that take the place of ranges of imports for one command. They may be dropped
+/// once that is enqueued, because the driver keeps a buffer until its commands have ended.
+pub(super) struct StandIns<'a> {
+    opencl: &'a OpenCl,
+    to: Enqueue,
+    buffers: Vec<Memory>,
+    /// The range, the stand-in and the length of each that is written.
+    pub(super) written: Vec<(Place, Place, usize)>,
+}
+
+/// The conditions of `Driver::submit` apply to the queue, and to each range.
+impl<'a> StandIns<'a> {
+    pub(super) fn new(opencl: &'a OpenCl, to: Enqueue) -> Self {
+        Self { opencl, to: to.unwatched(), buffers: Vec::new(), written: Vec::new() }
     }
-}
 
-/// An ordinary buffer that takes the place of a range of an import for one command. It may be
-/// dropped once that is enqueued, because the driver keeps a buffer until its commands have ended.
-pub(super) struct StandIn {
-    buffer: Memory,
-    original: Place,
-    len: usize,
-}
+    /// A stand-in for a range of an import. Any other place stands for itself.
+    pub(super) unsafe fn of(&mut self, at: Place, len: usize, mode: MapMode) -> Result<Place> {
+        if !is_import(at) {
+            return Ok(at);
+        }
+        // SAFETY: there is no host range.
+        let buffer = unsafe { buffer::create(self.opencl.context()?, 0, len, 0) }?;
+        let stand_in = buffer.place;
+        self.buffers.push(buffer);
+        if mode != MapMode::Overwrite {
+            // SAFETY: the caller may read the range, and both have that length.
+            unsafe { self.opencl.copy_by_kernel(self.to, stand_in, at, len) }?;
+        }
+        self.written.extend((mode != MapMode::Read).then_some((at, stand_in, len)));
+        Ok(stand_in)
+    }
 
-impl StandIn {
-    pub(super) fn place(&self) -> Place {
-        self.buffer.place
+    pub(super) unsafe fn write_back(self) -> Result<()> {
+        // SAFETY: the caller may write the range, and both have that length.
+        let copy = |(dst, src, len)| unsafe { self.opencl.copy_by_kernel(self.to, dst, src, len) };
+        self.written.into_iter().try_for_each(copy)
     }
 }
 
 impl OpenCl {
     /// The conditions of `Driver::import` apply.
-    pub(super) unsafe fn import_by_arm(&self, arm: Arm, at: usize, len: usize) -> Result<Memory> {
+    pub(super) unsafe fn import_by_arm(&self, at: usize, len: usize) -> Result<Memory> {
         if !self.has_helpers() {
             return Err(Error::unsupported("an import needs the helper kernels, which cannot run"));
         }
-        let context = self.context()?;
+        let (ext, context) = (&self.extensions, self.context()?);
         let (raw, flags, host_memory) = (context.raw(), CL_MEM_READ_WRITE, ptr::null());
-        // SAFETY: the context is open, the range is the caller's condition, and the buffer is new.
-        let import = unsafe {
-            let made = cl_create!(arm.clImportMemoryARM(raw, flags, host_memory, at as _, len))?;
-            buffer::memory_of(owned!(made, clReleaseMemObject), context)
+        // SAFETY: the context is open, and the range is the caller's condition.
+        let made = unsafe {
+            owned!(ext.clImportMemoryARM(raw, flags, host_memory, at as _, len), clReleaseMemObject)
         };
+        let import = buffer::memory_of(made?, context);
         Ok(Memory { place: Place { base: at, ..import.place }, ..import })
     }
 
-    /// Does the work of a command that the extension [`restricts`]. It makes no event. The
-    /// conditions of `Driver::submit` apply, here and to every method below.
-    pub(super) unsafe fn translate_for_arm(&self, to: Enqueue, command: Command<'_>) -> Result<()> {
-        let to = Enqueue { event: ptr::null_mut(), ..to };
-        // SAFETY: the caller's conditions, and each stand-in is as long as the range that is used.
-        unsafe {
-            // `keeps` says that the command reads the range, or leaves some of it alone.
-            let stand_in = |place, len, keeps| match is_import(place) {
-                true => self.stand_in(to, place, len, keeps).map(Some),
-                false => Ok(None),
-            };
-            let or = |stand_in: &Option<_>, place| stand_in.as_ref().map_or(place, StandIn::place);
-            let written = match command {
-                Command::Copy { dst, src, len } if dst.kind == src.kind => {
-                    return self.copy_by_kernel(to, dst, src, len);
-                }
-                Command::Copy { dst, src, len } => {
-                    let (into, from) = (stand_in(dst, len, false)?, stand_in(src, len, true)?);
-                    let (dst, src) = (or(&into, dst), or(&from, src));
-                    self.translate(to, Command::Copy { dst, src, len })?;
-                    into
-                }
-                Command::CopyRows { dst, src, width, rows } => {
-                    let spanned =
-                        |(place, pitch)| stand_in(place, (rows - 1) * pitch + width, true);
-                    let (into, from) = (spanned(dst)?, spanned(src)?);
-                    let (dst, src) = ((or(&into, dst.0), dst.1), (or(&from, src.0), src.1));
-                    self.translate(to, Command::CopyRows { dst, src, width, rows })?;
-                    into
-                }
-                Command::Fill { dst, len, pattern } => {
-                    let into = stand_in(dst, len, false)?;
-                    self.translate(to, Command::Fill { dst: or(&into, dst), len, pattern })?;
-                    into
-                }
-                // Nothing was mapped, and the driver keeps the caches coherent by itself.
-                _ => None,
-            };
-            written.map_or(Ok(()), |stand_in| self.write_back(to, &stand_in))
-        }
-    }
-
-    /// With `keeps`, the stand-in gets the range's bytes.
-    pub(super) unsafe fn stand_in(
+    /// Does the work of a command that names an import. It makes no event. The conditions of
+    /// `Driver::submit` apply, here and to the method below.
+    pub(super) unsafe fn translate_for_arm(
         &self,
         to: Enqueue,
-        original: Place,
-        len: usize,
-        keeps: bool,
-    ) -> Result<StandIn> {
-        // SAFETY: there is no host range, and the caller vouches for the original.
+        mut command: Command<'_>,
+    ) -> Result<()> {
+        use MapMode::{Modify, Overwrite, Read};
+        let (to, mut stand_ins) =
+            (Enqueue { event: ptr::null_mut(), ..to }, StandIns::new(self, to));
+        // SAFETY: the caller's conditions, and each stand-in is as long as the range that is used.
         unsafe {
-            let buffer = buffer::create(self.context()?, 0, len, 0)?;
-            if keeps {
-                self.copy_by_kernel(to, buffer.place, original, len)?;
+            match &mut command {
+                Command::Copy { dst, src, len } if dst.kind == src.kind => {
+                    return self.copy_by_kernel(to, *dst, *src, *len);
+                }
+                Command::Copy { dst, src, len } => {
+                    *dst = stand_ins.of(*dst, *len, Overwrite)?;
+                    *src = stand_ins.of(*src, *len, Read)?;
+                }
+                Command::CopyRows { dst, src, width, rows } => {
+                    dst.0 = stand_ins.of(dst.0, (*rows - 1) * dst.1 + *width, Modify)?;
+                    src.0 = stand_ins.of(src.0, (*rows - 1) * src.1 + *width, Read)?;
+                }
+                Command::Fill { dst, len, .. } => *dst = stand_ins.of(*dst, *len, Overwrite)?,
+                // Nothing was mapped or can move, and the driver keeps the caches coherent by itself.
+                _ => return Ok(()),
             }
-            Ok(StandIn { buffer, original, len })
+            self.translate(to, command)?;
+            stand_ins.write_back()
         }
-    }
-
-    pub(super) unsafe fn write_back(&self, to: Enqueue, stand_in: &StandIn) -> Result<()> {
-        // SAFETY: the caller may write the original, and both have that length.
-        unsafe { self.copy_by_kernel(to, stand_in.original, stand_in.place(), stand_in.len) }
     }
 
     unsafe fn copy_by_kernel(&self, to: Enqueue, dst: Place, src: Place, len: usize) -> Result<()> {

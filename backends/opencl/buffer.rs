@@ -8,6 +8,7 @@ use super::{
     Context, OpenCl,
     command::Enqueue,
     library::{Owned, cl, cl_create, enqueue, owned},
+    query::Answer,
 };
 use crate::{
     Kind, Result,
@@ -35,6 +36,27 @@ pub(super) unsafe fn create(
 pub(super) fn memory_of(buffer: Owned, context: &Arc<Context>) -> Memory {
     let place = Place::of_object(Kind::OpenCl, buffer.raw() as usize);
     Memory { place, zeroed: false, owner: Box::new((buffer, context.clone())) }
+}
+
+/// The buffer must be live.
+pub(super) unsafe fn ask(buffer: cl_mem, name: cl_mem_info) -> Answer {
+    Answer("clGetMemObjectInfo", cl3::memory::get_mem_object_data(buffer, name))
+}
+
+/// The place must be in a live buffer.
+pub(super) unsafe fn sub_buffer(at: Place, len: usize) -> Result<Owned> {
+    let buffer = at.object as cl_mem;
+    // SAFETY: the buffer is live and keeps its parent so, and the driver checks the region.
+    unsafe {
+        // An adopted buffer may be a sub-buffer itself, and sub-buffers do not nest.
+        let (parent, start) = match ask(buffer, CL_MEM_ASSOCIATED_MEMOBJECT).number::<usize>()? {
+            0 => (buffer, 0),
+            parent => (parent as cl_mem, ask(buffer, CL_MEM_OFFSET).number::<usize>()?),
+        };
+        let region = cl_buffer_region { origin: start + at.offset, size: len };
+        let (kind, region) = (CL_BUFFER_CREATE_TYPE_REGION, (&raw const region).cast());
+        owned!(clCreateSubBuffer(parent, 0, kind, region), clReleaseMemObject)
+    }
 }
 
 impl OpenCl {

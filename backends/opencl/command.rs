@@ -3,10 +3,11 @@
 use std::{ffi::c_void, ptr};
 
 use cl3::ext::*;
+use smallvec::{SmallVec, smallvec};
 
 use super::{
     OpenCl, arm, buffer,
-    library::{cl, enqueue, owned},
+    library::{Owned, cl, enqueue, owned},
 };
 use crate::{
     Error, Kind, Result,
@@ -19,18 +20,32 @@ use crate::{
 pub(super) struct Enqueue {
     pub(super) queue: cl_command_queue,
     pub(super) blocking: cl_bool,
+    /// An event of another queue to wait for.
+    pub(super) after: Option<cl_event>,
     /// Null unless a fence is wanted.
     pub(super) event: *mut cl_event,
 }
 
 impl Enqueue {
     pub(super) fn blocking(queue: cl_command_queue) -> Self {
-        Self { queue, blocking: CL_TRUE, event: ptr::null_mut() }
+        Self { queue, blocking: CL_TRUE, after: None, event: ptr::null_mut() }
     }
 
     /// For a call that is not the last of its command.
-    fn unwatched(self) -> Self {
+    pub(super) fn unwatched(self) -> Self {
         Self { blocking: CL_FALSE, event: ptr::null_mut(), ..self }
+    }
+
+    pub(super) fn after(self, event: &Option<Owned>) -> Self {
+        Self { after: event.as_ref().map(Owned::raw), ..self }
+    }
+
+    /// `call` must enqueue one command with the arguments that it is given.
+    pub(super) unsafe fn event_of(self, call: impl FnOnce(Self) -> Result<()>) -> Result<Owned> {
+        let mut event = ptr::null_mut();
+        call(Self { event: &raw mut event, ..self })?;
+        // SAFETY: the command made this event for us.
+        Ok(unsafe { owned!(event, clReleaseEvent) })
     }
 }
 
@@ -40,6 +55,24 @@ fn is_usm(kind: Kind) -> bool {
 
 fn mem(place: Place) -> cl_mem {
     place.object as cl_mem
+}
+
+/// The memory that a command uses. A user's kernel names its own only when it is launched.
+#[inline]
+fn places(command: Command<'_>) -> SmallVec<[Place; 3]> {
+    use Command::*;
+    match command {
+        Copy { dst, src, .. } | CopyRows { dst: (dst, _), src: (src, _), .. } => {
+            smallvec![dst, src]
+        }
+        Fill { dst: at, .. } | Unmap { at, .. } | Publish { at, .. } | Migrate { at, .. } => {
+            smallvec![at]
+        }
+        Helper { memory, .. } => memory.into(),
+        Marker | Await(_) | Advise { .. } | Custom(_) | CopyRuns { .. } => {
+            smallvec![]
+        }
+    }
 }
 
 /// Whether the command's own event can stand for the work before it. If a migration finds nothing to
@@ -57,23 +90,16 @@ impl OpenCl {
         command: Command<'_>,
         then: Then,
     ) -> Result<Option<RawFence>> {
-        let attached = self.external.named_by(command);
-        if !attached.is_empty() {
-            let to = Enqueue::blocking(queue).unwatched();
-            // SAFETY: the caller's conditions.
-            return unsafe {
-                self.external.while_acquired(queue, &attached, || self.translate(to, command))?;
-                self.enqueue(queue, Command::Marker, then)
-            };
-        }
-        let blocks = self.read_should_block(command, then);
+        let attached = self.attached.among(places(command));
+        let blocks = attached.is_empty() && self.read_should_block(command, then);
         let by_marker = then == Then::Wait && self.info.quirks.finish_skips_flushed;
         let mut made: cl_event = ptr::null_mut();
         let is_own_fence = matches!(then, Then::Fence { .. }) && always_has_work(command);
         let event = if is_own_fence { &raw mut made } else { ptr::null_mut() };
+        let to = Enqueue { queue, blocking: blocks.into(), after: None, event };
         // SAFETY: the caller's conditions, and each event is made here.
         unsafe {
-            self.translate(Enqueue { queue, blocking: blocks.into(), event }, command)?;
+            self.while_acquired(to, attached, |to| self.translate(to, command))?;
             match then {
                 Then::More => return Ok(None),
                 Then::Return => return cl!(clFlush(queue)).map(|()| None),
@@ -113,14 +139,20 @@ impl OpenCl {
     }
 
     pub(super) unsafe fn translate(&self, to: Enqueue, command: Command<'_>) -> Result<()> {
-        let (Enqueue { queue, event, .. }, usm) = (to, &self.usm);
+        let ext = &self.extensions;
         // SAFETY: each arm passes on places, lengths and fences that the caller vouches for.
         unsafe {
             match command {
-                _ if arm::restricts(command) => self.translate_for_arm(to, command),
                 Command::Marker => Ok(()),
                 Command::Await(fence) => {
-                    cl!(clEnqueueBarrierWithWaitList(queue, 1, &(fence.handle as cl_event), event))
+                    let after = Some(fence.handle as cl_event);
+                    enqueue!(Enqueue { after, ..to }, clEnqueueBarrierWithWaitList())
+                }
+                Command::Helper { kernel, memory, values, groups } => {
+                    self.launch_helper(to, kernel, memory, values, groups)
+                }
+                _ if places(command).into_iter().any(arm::is_import) => {
+                    self.translate_for_arm(to, command)
                 }
                 Command::Copy { dst, src, len } if self.copies_bytewise(dst, src, len) => {
                     let body = len / 16 * 16;
@@ -157,33 +189,27 @@ impl OpenCl {
                 }
                 Command::Fill { dst, len, pattern } => self.fill(to, dst, len, pattern),
                 Command::CopyRuns { .. } => Err(Error::unsupported("OpenCL takes no list of runs")),
-                Command::Helper { kernel, memory, values, groups } => {
-                    self.launch_helper(to, kernel, memory, values, groups)
-                }
                 Command::Unmap { at, address } if at.kind == Kind::OpenCl => {
                     buffer::unmap(to, at, address)
                 }
                 Command::Unmap { at, .. } => self.context()?.svm_readers.unmap(to, at),
                 Command::Publish { at, len } => {
                     let blocking = cl_bool::from(self.info.quirks.refuses_early_unmaps);
-                    buffer::unmap(
-                        to,
-                        at,
-                        buffer::map(Enqueue { blocking, ..to }, at, len, CL_MAP_READ)?,
-                    )
+                    let address = buffer::map(Enqueue { blocking, ..to }, at, len, CL_MAP_READ)?;
+                    buffer::unmap(to, at, address)
                 }
                 Command::Migrate { at, len, to: side } => self.migrate(to, at, len, side),
                 Command::Advise { at, len, advice: Advice::Raw(value) } => {
-                    if !is_usm(at.kind) || usm.clEnqueueMemAdviseINTEL.is_none() {
+                    if !is_usm(at.kind) || ext.clEnqueueMemAdviseINTEL.is_none() {
                         return Err(Error::unsupported("only USM takes a vendor's advice"));
                     }
-                    enqueue!(to, usm.clEnqueueMemAdviseINTEL(at.pointer(), len, value))
+                    enqueue!(to, ext.clEnqueueMemAdviseINTEL(at.pointer(), len, value))
                 }
                 // The USM specification reserves a range of advice values, and defines none.
                 Command::Advise { .. } => Ok(()),
                 Command::Custom(calls) => calls(Target {
-                    stream: RawStream(queue as usize),
-                    event: event.cast::<usize>().as_mut(),
+                    stream: RawStream(to.queue as usize),
+                    event: to.event.cast::<usize>().as_mut(),
                 }),
             }
         }
@@ -203,7 +229,8 @@ impl OpenCl {
     }
 
     unsafe fn copy(&self, to: Enqueue, dst: Place, src: Place, len: usize) -> Result<()> {
-        let (usm, blocks, into, from) = (&self.usm, to.blocking, dst.pointer(), src.pointer());
+        let (ext, blocks, into, from) =
+            (&self.extensions, to.blocking, dst.pointer(), src.pointer());
         // SAFETY: the caller vouches for both places.
         unsafe {
             match (dst.kind, src.kind) {
@@ -218,7 +245,7 @@ impl OpenCl {
                     enqueue!(to, clEnqueueReadBuffer(mem(src), blocks, src.offset, len, into))
                 }
                 _ if self.is_device_usm(dst.kind) || self.is_device_usm(src.kind) => {
-                    enqueue!(to, usm.clEnqueueMemcpyINTEL(blocks, into, from, len))
+                    enqueue!(to, ext.clEnqueueMemcpyINTEL(blocks, into, from, len))
                 }
                 _ => enqueue!(to, clEnqueueSVMMemcpy(blocks, into, from, len)),
             }
@@ -226,8 +253,8 @@ impl OpenCl {
     }
 
     unsafe fn fill(&self, to: Enqueue, dst: Place, len: usize, pattern: &[u8]) -> Result<()> {
-        let (usm, at, bytes, size) =
-            (&self.usm, dst.pointer(), pattern.as_ptr().cast(), pattern.len());
+        let (ext, at, bytes, size) =
+            (&self.extensions, dst.pointer(), pattern.as_ptr().cast(), pattern.len());
         // SAFETY: the caller vouches for the place, and the driver copies the pattern.
         unsafe {
             match dst.kind {
@@ -235,7 +262,7 @@ impl OpenCl {
                     enqueue!(to, clEnqueueFillBuffer(mem(dst), bytes, size, dst.offset, len))
                 }
                 kind if is_usm(kind) => {
-                    enqueue!(to, usm.clEnqueueMemFillINTEL(at, bytes, size, len))
+                    enqueue!(to, ext.clEnqueueMemFillINTEL(at, bytes, size, len))
                 }
                 _ => enqueue!(to, clEnqueueSVMMemFill(at, bytes, size, len)),
             }
@@ -244,7 +271,7 @@ impl OpenCl {
 
     unsafe fn migrate(&self, to: Enqueue, at: Place, len: usize, side: Side) -> Result<()> {
         let flags = if side == Side::Host { CL_MIGRATE_MEM_OBJECT_HOST } else { 0 };
-        let (usm, pointer) = (&self.usm, at.pointer::<c_void>().cast_const());
+        let (ext, pointer) = (&self.extensions, at.pointer::<c_void>().cast_const());
         // SAFETY: the caller vouches for the place.
         unsafe {
             match at.kind {
@@ -252,10 +279,10 @@ impl OpenCl {
                 Kind::SvmCoarse | Kind::SvmFine if self.migrates_svm => {
                     enqueue!(to, clEnqueueSVMMigrateMem(1, &pointer, &len, flags))
                 }
-                Kind::UsmShared if usm.clEnqueueMigrateMemINTEL.is_some() => {
+                Kind::UsmShared if ext.clEnqueueMigrateMemINTEL.is_some() => {
                     // No flag means the device, yet the specification has drivers refuse it. Intel's
                     // CPU driver also refuses a part of an allocation. Either way, it is a hint.
-                    let moved = enqueue!(to, usm.clEnqueueMigrateMemINTEL(pointer, len, flags));
+                    let moved = enqueue!(to, ext.clEnqueueMigrateMemINTEL(pointer, len, flags));
                     if is_invalid_value(&moved) { Ok(()) } else { moved }
                 }
                 _ => Ok(()),

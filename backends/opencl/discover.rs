@@ -6,11 +6,10 @@ use cl3::{ext::*, types::cl_device_info};
 
 use super::{
     OpenCl,
-    external::External,
+    extensions::Extensions,
     identity::{self, Identity},
     library,
     query::{Answer, DeviceId},
-    usm::Usm,
 };
 use crate::{
     Error, Kind, Result,
@@ -68,9 +67,8 @@ impl OpenCl {
         }
         let platform = ask(CL_DEVICE_PLATFORM).number::<usize>()?;
         let extensions = ask(CL_DEVICE_EXTENSIONS).text()?;
-        let has_usm = extensions.contains("cl_intel_unified_shared_memory");
         // SAFETY: the platform is the device's.
-        let usm = if has_usm { unsafe { Usm::resolve(platform as _) } } else { Usm::default() };
+        let functions = unsafe { Extensions::resolve(platform as _, &extensions) };
         // A simulator claims every type at once.
         let device_type = ask(CL_DEVICE_TYPE).number::<u64>()? & !CL_DEVICE_TYPE_DEFAULT;
         let is_cpu = device_type == CL_DEVICE_TYPE_CPU;
@@ -84,12 +82,10 @@ impl OpenCl {
         let quirks = identity.quirks(release, is_cpu);
 
         let is_gpu = device_type == CL_DEVICE_TYPE_GPU;
-        let mut kinds = kinds(ask, version >= "2.0", usm.is_complete(), shares_ram, &quirks)?;
+        let mut kinds = kinds(ask, version >= "2.0", functions.has_usm(), shares_ram, &quirks)?;
         // Drivers that work in RAM use it in place only from a page on, and GPUs only whole lines.
         kinds[0].imports = shares_ram.then_some([4096, if is_gpu { 64 } else { 1 }]);
-        // SAFETY: the platform is the device's.
-        let arm = unsafe { super::arm::Arm::resolve(platform as _, &extensions) };
-        if arm.is_some() {
+        if functions.clImportMemoryARM.is_some() {
             // An import must have its cache lines to itself, and be aligned for any kernel's type.
             let line =
                 (ask(CL_DEVICE_GLOBAL_MEM_CACHELINE_SIZE).number::<u32>()? as usize).max(ALIGNMENT);
@@ -97,12 +93,7 @@ impl OpenCl {
         }
         let has_uuid = extensions.contains("cl_khr_device_uuid");
         let device_uuid = has_uuid.then(|| ask(CL_DEVICE_UUID_KHR).number().ok()).flatten();
-        let external = match extensions.contains("cl_khr_external_memory_opaque_fd") {
-            // SAFETY: the platform is the device's.
-            true => unsafe { External::resolve(platform as _) },
-            false => External::default(),
-        };
-        if cfg!(unix) && device_uuid.is_some() && external.is_complete() {
+        if cfg!(unix) && device_uuid.is_some() && functions.has_external_memory() {
             // No specification promises that CUDA's descriptors are opaque ones, but NVIDIA's are.
             let is_nvidia = identity == Identity::Nvidia;
             kinds[0].attaches =
@@ -124,9 +115,8 @@ impl OpenCl {
             info,
             platform,
             device,
-            usm,
-            arm,
-            external: external.into(),
+            extensions: functions,
+            attached: Default::default(),
             migrates_svm: version >= "2.1",
             forces_host_memory: extensions.contains("cl_intel_mem_force_host_memory"),
             context: OnceLock::new(),
@@ -158,22 +148,16 @@ fn kinds(
         let pinned = matches!(kind, Kind::OpenClPinned | Kind::UsmHost);
         let padding = if kind == Kind::OpenClPinned { ALIGNMENT } else { 0 };
         KindInfo {
-            kind,
             memory: if pinned { machine::memory() as u64 } else { memory },
-            largest_allocation: largest.saturating_sub(padding),
-            host,
             pinned,
             has_addresses: kind != Kind::OpenCl,
-            has_aperture: false,
             kernel_reach: kind != Kind::OpenClPinned,
             one_range,
             // A sub-buffer takes no further sub-buffers, and a map of SVM bars its whole allocation.
             sub_allocated: false,
             kernel_alignment: if kind == Kind::OpenCl { sub_buffer_alignment } else { 1 },
             lends_an_alias: kind == Kind::OpenClPinned,
-            imports: None,
-            exports: false,
-            attaches: &[],
+            ..KindInfo::new(kind, host, largest.saturating_sub(padding))
         }
     };
     let mut kinds = vec![

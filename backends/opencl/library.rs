@@ -1,7 +1,7 @@
 //! Calls into the ICD loader, the objects that they make, and their error codes.
 //!
 //! The macros use cl3's function table, because its wrappers make an event for every command. Each
-//! needs an `unsafe` block. They take a core function, or one of an extension as `usm.function(..)`.
+//! needs an `unsafe` block. They take a core function, or one of an extension as `ext.function(..)`.
 
 use std::ffi::c_void;
 
@@ -45,20 +45,21 @@ macro_rules! cl_create {
     }};
 }
 
-/// Enqueues a command. It adds the queue, the event, and the empty wait list of an in-order queue.
+/// Enqueues a command. It adds the queue, the wait list and the event of an `Enqueue`.
 macro_rules! enqueue {
-    ($to:expr, $($name:ident).+($($argument:expr),* $(,)?)) => {
-        $crate::backends::opencl::library::cl!(
-            $($name).+($to.queue, $($argument,)* 0, std::ptr::null(), $to.event)
-        )
-    };
+    ($to:expr, $($name:ident).+($($argument:expr),* $(,)?)) => {{
+        use $crate::backends::opencl::{command::Enqueue, library::cl};
+        let Enqueue { queue, after, event, .. } = $to;
+        let list = after.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
+        cl!($($name).+(queue, $($argument,)* after.is_some().into(), list, event))
+    }};
 }
 
 /// Makes an [`Owned`] from a call that creates an object, or from a reference that is ours already.
 macro_rules! owned {
-    ($create:ident $arguments:tt, $release:ident) => {{
+    ($($create:ident).+($($argument:expr),*), $release:ident) => {{
         use $crate::backends::opencl::library::{cl_create, owned};
-        cl_create!($create $arguments).map(|raw| owned!(raw, $release))
+        cl_create!($($create).+($($argument),*)).map(|raw| owned!(raw, $release))
     }};
     ($raw:expr, $release:ident) => {{
         use $crate::backends::opencl::library::{Owned, cl};

@@ -6,6 +6,7 @@ mod buffer;
 mod command;
 mod confine;
 mod discover;
+mod extensions;
 mod external;
 mod helpers;
 mod identity;
@@ -13,9 +14,8 @@ pub(crate) mod kernel;
 mod library;
 #[cfg(feature = "testing")]
 mod plain;
+mod pointers;
 mod query;
-mod svm;
-mod usm;
 
 use std::{
     ptr,
@@ -29,7 +29,6 @@ pub(super) use discover::discover;
 use helpers::Helpers;
 use library::{Owned, cl, owned};
 use query::{Answer, DeviceId};
-use usm::Usm;
 
 use crate::{
     Kind, Result,
@@ -43,9 +42,8 @@ pub(crate) struct OpenCl {
     info: DeviceInfo,
     platform: usize,
     device: DeviceId,
-    usm: Usm,
-    arm: Option<arm::Arm>,
-    external: Arc<external::External>,
+    extensions: extensions::Extensions,
+    attached: external::Attached,
     /// `clEnqueueSVMMigrateMem` is from OpenCL 2.1, and older drivers crash on it.
     migrates_svm: bool,
     /// The driver takes `CL_MEM_FORCE_HOST_MEMORY_INTEL`.
@@ -63,7 +61,7 @@ pub(crate) struct Context {
     service: Owned,
     object: Owned,
     device: DeviceId,
-    svm_readers: svm::Readers,
+    svm_readers: pointers::Readers,
 }
 
 impl Context {
@@ -160,8 +158,8 @@ unsafe impl Driver for OpenCl {
         match kind {
             Kind::OpenCl => self.allocate_buffer(context, len),
             Kind::OpenClPinned => self.allocate_pinned(context, len),
-            Kind::SvmCoarse | Kind::SvmFine => self.allocate_svm(context, kind, len),
-            _ => self.usm.allocate(context, kind, len),
+            Kind::SvmCoarse | Kind::SvmFine => self.allocate_svm(kind, len),
+            _ => self.allocate_usm(kind, len),
         }
         .map_err(library::exhaustion)
     }
@@ -169,8 +167,8 @@ unsafe impl Driver for OpenCl {
     unsafe fn import(&self, address: usize, len: usize) -> Result<Memory> {
         // SAFETY: the caller's conditions are the same.
         unsafe {
-            match self.arm {
-                Some(arm) => self.import_by_arm(arm, address, len).map_err(library::exhaustion),
+            match self.extensions.clImportMemoryARM {
+                Some(_) => self.import_by_arm(address, len).map_err(library::exhaustion),
                 None => self.alias(address, len),
             }
         }
@@ -265,7 +263,8 @@ unsafe impl Driver for OpenCl {
 
     #[cfg(feature = "testing")]
     fn baseline(&self) -> Result<Option<Box<dyn crate::driver::PlainCopy + '_>>> {
-        Ok(Some(Box::new(plain::Plain { queue: self.context()?.queue(false)?, usm: &self.usm })))
+        let queue = self.context()?.queue(false)?;
+        Ok(Some(Box::new(plain::Plain { queue, extensions: &self.extensions })))
     }
 
     fn copies(&self, dst: Kind, src: Kind) -> bool {

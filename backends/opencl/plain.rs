@@ -4,19 +4,19 @@ use cl3::ext::CL_TRUE;
 
 use super::{
     command::Enqueue,
+    extensions::Extensions,
     library::{Owned, cl, enqueue},
-    usm::Usm,
 };
 use crate::{Kind, Result, base::Place, driver::PlainCopy};
 
 pub(super) struct Plain<'a> {
     pub(super) queue: Owned,
-    pub(super) usm: &'a Usm,
+    pub(super) extensions: &'a Extensions,
 }
 
 impl PlainCopy for Plain<'_> {
     unsafe fn copy(&self, dst: Place, src: Place, len: usize) -> Result<()> {
-        let (to, usm) = (Enqueue::blocking(self.queue.raw()), self.usm);
+        let (to, ext) = (Enqueue::blocking(self.queue.raw()), self.extensions);
         let (into, from) = (dst.pointer(), src.pointer());
         let Place { kind, object, offset, .. } = if dst.kind == Kind::Host { src } else { dst };
         // SAFETY: the caller's conditions. A blocking write may return before the device has the
@@ -32,7 +32,7 @@ impl PlainCopy for Plain<'_> {
                 Kind::SvmCoarse | Kind::SvmFine => {
                     enqueue!(to, clEnqueueSVMMemcpy(CL_TRUE, into, from, len))
                 }
-                _ => enqueue!(to, usm.clEnqueueMemcpyINTEL(CL_TRUE, into, from, len)),
+                _ => enqueue!(to, ext.clEnqueueMemcpyINTEL(CL_TRUE, into, from, len)),
             }
             .and(cl!(clFinish(to.queue)))
         }

@@ -2,18 +2,17 @@
 
 use std::{
     hash::{BuildHasher, RandomState},
-    ptr,
     sync::Arc,
 };
 
 use cl3::ext::*;
 
-use super::{Context, Program, owned, typedefs};
+use super::{Context, Program, typedefs};
 use crate::{
     Error, Result,
     driver::{
         Quirks,
-        kernel::{self, Build, Code, Headers, c_string, options::include_folder},
+        kernel::{self, Build, Code, Headers, options::include_folder},
     },
 };
 
@@ -112,12 +111,8 @@ impl Context {
 }
 
 impl Program {
-    /// Builds `code` with one more option, and gives the compiler's log too.
-    pub(super) fn compile(
-        context: &Arc<Context>,
-        code: &Code,
-        option: &str,
-    ) -> Result<(Self, String)> {
+    /// Builds `code` with one more option.
+    pub(super) fn compile(context: &Arc<Context>, code: &Code, option: &str) -> Result<Self> {
         let mut input = Input::new(context, code)?;
         input.add(option);
         // Drivers keep builds on disk, and only PoCL is known to notice an edited header.
@@ -127,18 +122,8 @@ impl Program {
             Headers::Hashed(hash) => input.add(&format!("-DMEMDOM_HEADERS_{hash:x}")),
             Headers::Unknown => input.add(&unique_definition()),
         }
-        let text = c_string(&[&*input.prelude, &code.text].concat());
-        // SAFETY: the context is open, and the text ends in a NUL.
-        let object = unsafe {
-            owned!(
-                clCreateProgramWithSource(context.raw(), 1, &text.as_ptr(), ptr::null()),
-                clReleaseProgram
-            )
-        }?;
-        let program = Self { object, context: context.clone(), twin: None };
-        let log =
-            program.build(&c_string(input.options.trim())).map_err(|error| input.explain(error))?;
-        Ok((program, log))
+        let text = [&*input.prelude, &code.text].concat();
+        Self::from_text(context, &text, input.options.trim()).map_err(|error| input.explain(error))
     }
 
     /// Builds a user's code, and describes its kernels.
@@ -147,7 +132,8 @@ impl Program {
         code: &Code,
         quirks: &Quirks,
     ) -> Result<Build> {
-        let (mut program, mut log) = Self::compile(context, code, "")?;
+        let mut program = Self::compile(context, code, "")?;
+        let mut log = program.log.clone();
         let (mut kernels, mut code) = (program.declarations()?, code.clone());
         let types = typedefs::resolve(context, &code, &kernels).unwrap_or_else(|error| {
             log += &format!(
@@ -157,7 +143,7 @@ impl Program {
             typedefs::Types::new()
         });
         if let Some(plain) = typedefs::with_plain_objects(&code, &kernels, &types)
-            && let Ok((rebuilt, _)) = Self::compile(context, &plain, "-w")
+            && let Ok(rebuilt) = Self::compile(context, &plain, "-w")
         {
             (kernels, program, code) = (rebuilt.declarations()?, rebuilt, plain);
         }
@@ -172,8 +158,7 @@ impl Program {
     }
 
     fn build_twin(&self, code: &Code) -> Result<Self> {
-        let options = format!("-w {}", unique_definition());
-        Self::compile(&self.context, code, &options).map(|(twin, _)| twin)
+        Self::compile(&self.context, code, &format!("-w {}", unique_definition()))
     }
 
     /// The driver's binary of the code that this program runs.

@@ -4,14 +4,14 @@ use std::ptr;
 
 use cl3::ext::*;
 
-use super::{BufferRange, Owned, launch::keep, owned};
+use super::{Enqueue, Owned, launch::keep, owned};
 use crate::{
-    Addressing, ChannelType, Channels, Error, Image, Result, Sampler,
+    Addressing, ChannelType, Channels, Error, Image, Kind, Result, Sampler,
     backends::opencl::{
-        Context,
-        command::Enqueue,
+        Context, arm, buffer,
         library::{self, enqueue},
     },
+    base::Place,
     driver::kernel::Temporaries,
 };
 
@@ -78,20 +78,23 @@ pub(super) fn check(context: &Context, image: &Image, written: bool) -> Result<(
     Ok(())
 }
 
-/// Whether an image can be made over the buffer itself.
-pub(super) fn is_in_place(context: &Context, image: &Image, pixels: BufferRange) -> bool {
+/// Whether an image can be made over the buffer itself. The place must be live.
+pub(super) unsafe fn is_in_place(context: &Context, image: &Image, pixels: Place) -> bool {
     let fits = || -> Result<bool> {
         let ask = |name| context.ask(name).number::<u32>().map(|number| number as usize);
         let image_start = ask(CL_DEVICE_IMAGE_BASE_ADDRESS_ALIGNMENT)? * image.pixel_size();
         let sub_buffer_start = ask(CL_DEVICE_MEM_BASE_ADDR_ALIGN)? / 8;
+        // SAFETY: the caller's condition, and the place is in a buffer.
+        let flags = unsafe { buffer::ask(pixels.object as _, CL_MEM_FLAGS) }.number::<u64>()?;
         // A device without the extension gives no pitch alignment, or 0.
         Ok(image.extent[0].checked_rem(ask(CL_DEVICE_IMAGE_PITCH_ALIGNMENT)?) == Some(0)
             && context.ask(CL_DEVICE_EXTENSIONS).text()?.contains("cl_khr_image2d_from_buffer")
             && pixels.offset.is_multiple_of(image_start.max(sub_buffer_start).max(1))
             // The alignment of a host pointer behind the buffer is unknown.
-            && pixels.ask(CL_MEM_FLAGS).number::<u64>()? & CL_MEM_USE_HOST_PTR == 0)
+            && flags & CL_MEM_USE_HOST_PTR == 0)
     };
-    !image.is_3d && fits().unwrap_or(false)
+    let is_plain_buffer = pixels.kind == Kind::OpenCl && !arm::is_import(pixels);
+    !image.is_3d && is_plain_buffer && fits().unwrap_or(false)
 }
 
 /// Makes an image object for `pixels`, and returns it with whether it is a copy of them.
@@ -100,11 +103,15 @@ pub(super) fn is_in_place(context: &Context, image: &Image, pixels: BufferRange)
 pub(super) unsafe fn create(
     context: &Context,
     to: Enqueue,
-    (image, pixels): (&Image, BufferRange),
+    image: &Image,
+    (pixels, len): (Place, usize),
     written: bool,
     temporaries: &mut Temporaries,
 ) -> Result<(cl_mem, bool)> {
-    let (copied, none) = (!is_in_place(context, image, pixels), ptr::null_mut());
+    // SAFETY: the caller's conditions.
+    let over =
+        unsafe { is_in_place(context, image, pixels).then(|| buffer::sub_buffer(pixels, len)) };
+    let (copied, none) = (over.is_none(), ptr::null_mut());
     let description = cl_image_desc {
         image_type: object_type(image),
         image_width: image.extent[0],
@@ -115,7 +122,7 @@ pub(super) unsafe fn create(
         image_slice_pitch: 0,
         num_mip_levels: 0,
         num_samples: 0,
-        buffer: if copied { none } else { keep(temporaries, pixels.sub_buffer()?) },
+        buffer: over.transpose()?.map_or(none, |buffer| keep(temporaries, buffer)),
     };
     let (raw, flags, format) = (context.raw(), flags(written), format(image));
     // SAFETY: the context is open, and the buffer in the description is live.
@@ -125,7 +132,7 @@ pub(super) unsafe fn create(
     let object = keep(temporaries, made.map_err(library::exhaustion)?);
     // A written image is copied in too, since the kernel may leave some pixels alone.
     if copied {
-        let (buffer, origin, extent) = (pixels.raw(), ORIGIN.as_ptr(), image.extent.as_ptr());
+        let (buffer, origin, extent) = (pixels.object as _, ORIGIN.as_ptr(), image.extent.as_ptr());
         // SAFETY: the caller's conditions, and the driver checks the bounds.
         unsafe {
             enqueue!(to, clEnqueueCopyBufferToImage(buffer, object, pixels.offset, origin, extent))
@@ -138,9 +145,9 @@ pub(super) unsafe fn create(
 pub(super) unsafe fn write_back(
     to: Enqueue,
     object: cl_mem,
-    (image, pixels): (&Image, BufferRange),
+    (image, pixels): (&Image, Place),
 ) -> Result<()> {
-    let (buffer, origin, extent) = (pixels.raw(), ORIGIN.as_ptr(), image.extent.as_ptr());
+    let (buffer, origin, extent) = (pixels.object as _, ORIGIN.as_ptr(), image.extent.as_ptr());
     // SAFETY: the caller's conditions, and the driver checks the bounds.
     unsafe {
         enqueue!(to, clEnqueueCopyImageToBuffer(object, buffer, origin, extent, pixels.offset))

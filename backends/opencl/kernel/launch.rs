@@ -3,6 +3,7 @@
 use std::{
     any::Any,
     ffi::{CStr, CString, c_void},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     ptr,
     sync::Arc,
 };
@@ -11,14 +12,17 @@ use bytemuck::{bytes_of, cast_slice};
 use cl3::ext::*;
 use smallvec::SmallVec;
 
-use super::{BufferRange, Owned, Program, image};
+use super::{Answer, Enqueue, Owned, Program, image};
 use crate::{
     Error, Kind, Result,
-    backends::opencl::{OpenCl, arm, command::Enqueue, library::cl},
+    backends::opencl::{
+        OpenCl, arm, buffer,
+        library::{cl, enqueue},
+    },
     base::{Mutex, Place},
     driver::{
-        Target,
-        kernel::{self, Binding, Parameter, Shape, Temporaries, Usage},
+        MapMode, Target,
+        kernel::{self, Binding, Limits, Parameter, Shape, Temporaries, Usage},
     },
 };
 
@@ -27,15 +31,12 @@ const MAX_KERNEL_OBJECTS: usize = 16;
 /// The slots that hold SVM or USM pointers.
 type Pattern = SmallVec<[cl_uint; 8]>;
 
-pub(super) struct Function {
+pub(crate) struct Function {
     /// A kernel object holds its arguments, so the lock is held from setting them until the launch.
     /// There is an object for each pattern, because NVIDIA's driver refuses a slot that has held
     /// both a buffer and a pointer. The first object takes only buffers.
     kernels: Mutex<Vec<(Pattern, Owned)>>,
     name: CString,
-    /// Intel's CPU driver refuses a launch unless the kind of each indirect pointer is allowed too.
-    /// A card would make every allocation of that kind resident, or migrate it, for the launch.
-    needs_whole_kinds: bool,
     program: Arc<Program>,
 }
 
@@ -53,36 +54,45 @@ unsafe fn set(kernel: cl_kernel, slot: cl_uint, bytes: &[u8]) -> Result<()> {
 }
 
 fn slots(bindings: &[Binding]) -> impl Iterator<Item = (cl_uint, &Binding)> {
-    let fills_slot =
-        |binding: &&Binding| !matches!(binding, Binding::Memory { usage: Usage::Indirect, .. });
-    (0..).zip(bindings.iter().filter(fills_slot))
+    (0..).zip(bindings.iter().filter(|binding| !binding.is_indirect()))
 }
 
 fn indirect(bindings: &[Binding]) -> impl Iterator<Item = Place> {
-    bindings.iter().filter_map(|binding| match *binding {
-        Binding::Memory { usage: Usage::Indirect, place, len: 1.., .. } => Some(place),
-        _ => None,
-    })
+    bindings.iter().filter(|binding| binding.is_indirect()).filter_map(Binding::place)
 }
 
 /// A kernel must not use a buffer together with a sub-buffer of it. So if one range of a buffer
 /// needs a sub-buffer, each of its ranges gets one.
-fn needs_sub_buffer(buffer: Place, bindings: &[Binding]) -> bool {
-    !arm::is_import(buffer) && bindings.iter().any(|binding| {
-        matches!(binding, Binding::Memory { place, .. } if place.id() == buffer.id() && place.offset > 0)
-    })
+fn needs_sub_buffer(at: Place, bindings: &[Binding]) -> bool {
+    let mut places = bindings.iter().filter_map(Binding::place);
+    at.kind == Kind::OpenCl && places.any(|other| other.id() == at.id() && other.offset > 0)
 }
 
 impl Function {
-    pub(super) fn new(program: Arc<Program>, name: &CStr, kernel: Owned) -> Result<Self> {
-        Ok(Self {
-            kernels: Mutex::new(vec![(Pattern::new(), kernel)]),
-            name: name.to_owned(),
-            needs_whole_kinds: program.context.ask(CL_DEVICE_TYPE).number::<u64>()?
-                & CL_DEVICE_TYPE_CPU
-                != 0,
-            program,
-        })
+    pub(in crate::backends::opencl) fn new(
+        program: Arc<Program>,
+        name: &CStr,
+    ) -> Result<(Self, Limits)> {
+        let (context, kernel) = (&program.context, program.create_kernel(name)?);
+        let size = |answer: Answer| answer.number::<u64>().map(|n| n.try_into().unwrap_or(!0));
+        let of_kernel = |name| context.ask_kernel(&kernel, name);
+        // No argument is set yet, so this is the kernel's own.
+        let local_memory: usize = size(of_kernel(CL_KERNEL_LOCAL_MEM_SIZE))?;
+        let limits = Limits {
+            largest_group: of_kernel(CL_KERNEL_WORK_GROUP_SIZE).number()?,
+            longest_sides: context.ask(CL_DEVICE_MAX_WORK_ITEM_SIZES).number()?,
+            max_groups: [usize::MAX; 3],
+            preferred_multiple: of_kernel(CL_KERNEL_PREFERRED_WORK_GROUP_SIZE_MULTIPLE).number()?,
+            local_memory,
+            private_memory: size(of_kernel(CL_KERNEL_PRIVATE_MEM_SIZE))?,
+            spare_local_memory: size(context.ask(CL_DEVICE_LOCAL_MEM_SIZE))?
+                .saturating_sub(local_memory),
+            needs_group: false,
+            local_takes_slot: true,
+            image_memory: Some(Kind::OpenCl),
+        };
+        let kernels = Mutex::new(vec![(Pattern::new(), kernel)]);
+        Ok((Self { kernels, name: name.to_owned(), program }, limits))
     }
 
     /// Tells the driver which allocations the kernel reaches through stored pointers.
@@ -105,7 +115,9 @@ impl Function {
                 }
             };
             usm.push(place.base);
-            if self.needs_whole_kinds {
+            // Intel's CPU driver refuses a launch unless the kind of each indirect pointer is allowed
+            // too. A card would make every allocation of that kind resident, or migrate it.
+            if self.program.context.ask(CL_DEVICE_TYPE).number::<u64>()? & CL_DEVICE_TYPE_CPU != 0 {
                 declare(whole_kind, bytes_of(&CL_TRUE))?;
             }
         }
@@ -122,10 +134,10 @@ impl Function {
         shared: &mut Vec<(Pattern, Owned)>,
         temporaries: &mut Temporaries,
     ) -> Result<cl_kernel> {
-        let pointers = slots(bindings).filter(|(_, binding)| {
-            matches!(binding, Binding::Memory { place, len: 1.., .. } if place.kind != Kind::OpenCl)
-        });
-        let pattern: Pattern = pointers.map(|(slot, _)| slot).collect();
+        let is_pointer =
+            |binding: &Binding| binding.place().is_some_and(|at| at.kind != Kind::OpenCl);
+        let pattern: Pattern =
+            slots(bindings).filter(|(_, it)| is_pointer(it)).map(|(slot, _)| slot).collect();
         // A kernel object cannot be made to forget indirect pointers, which may then be freed.
         let reusable = indirect(bindings).next().is_none();
         if reusable && let Some((_, kernel)) = shared.iter().find(|(known, _)| *known == pattern) {
@@ -171,105 +183,110 @@ impl kernel::Function for Function {
         let Some(opencl) = backend.downcast_ref::<OpenCl>() else {
             return Err(Error::unsupported("the kernel is of another backend"));
         };
-        let attached =
-            opencl.external.among(bindings.iter().filter_map(|binding| match *binding {
-                Binding::Memory { place, len: 1.., .. } => Some(place),
-                _ => None,
-            }));
+        let event = target.event.map_or(ptr::null_mut(), ptr::from_mut).cast();
+        let to = Enqueue { queue: target.stream.0 as _, blocking: CL_FALSE, after: None, event };
+        let attached = opencl.attached.among(bindings.iter().filter_map(Binding::place));
         // SAFETY: the caller's conditions.
         unsafe {
-            if attached.is_empty() {
-                return self.enqueue(opencl, target, bindings, shape, temporaries);
-            }
-            // The fence must follow the release, so it cannot be the kernel's own event.
-            let (queue, target) = (target.stream.0 as _, Target { event: None, ..target });
-            let enqueue = || self.enqueue(opencl, target, bindings, shape, temporaries);
-            opencl.external.while_acquired(queue, &attached, enqueue)
+            let enqueue = |to| self.enqueue(opencl, to, bindings, shape, temporaries);
+            opencl.while_acquired(to, attached, enqueue)
         }
     }
 }
 
 impl Function {
     /// The conditions of `launch` apply.
-    unsafe fn enqueue(
+    pub(in crate::backends::opencl) unsafe fn enqueue(
         &self,
         opencl: &OpenCl,
-        Target { stream, event }: Target<'_>,
+        to: Enqueue,
         bindings: &[Binding],
         shape: &Shape,
         temporaries: &mut Temporaries,
     ) -> Result<()> {
-        let (context, queue) = (&self.program.context, stream.0 as cl_command_queue);
-        let to = Enqueue { queue, blocking: CL_FALSE, event: ptr::null_mut() };
-        let mut shared = self.kernels.lock();
+        let (context, ext, mut shared) =
+            (&self.program.context, &opencl.extensions, self.kernels.lock());
         let kernel = self.kernel_for(bindings, &mut shared, temporaries)?;
-        // SAFETY: the kernel is ours, each object below is live, and the checks have matched each
-        // argument with its slot.
-        let set = |slot, bytes: &[u8]| unsafe { set(kernel, slot, bytes) };
-        // SAFETY: the caller keeps each place live, and only those in buffers come here.
-        let range = |place, len| unsafe { BufferRange::new(place, len) };
-        let (mut write_backs, mut stand_ins) = (Vec::new(), Vec::new());
-        let mut stand_in = |place, len, written| -> Result<Place> {
-            // SAFETY: the caller vouches for the stream and the place.
-            let stand_in = unsafe { opencl.stand_in(to, place, len, true) }?;
-            let place = stand_in.place();
-            stand_ins.push((stand_in, written));
-            Ok(place)
-        };
+        let (mut images, mut stand_ins) = (Vec::new(), arm::StandIns::new(opencl, to));
+        let mode = |written| if written { MapMode::Modify } else { MapMode::Read };
         for (slot, binding) in slots(bindings) {
-            let set_object = |object: *mut c_void| set(slot, bytes_of(&(object as usize)));
-            match *binding {
-                Binding::Memory { usage: Usage::Image(ref image), place, len, written } => {
-                    let place =
-                        if arm::is_import(place) { stand_in(place, len, written)? } else { place };
-                    let pixels = (image, range(place, len));
-                    // SAFETY: the caller vouches for the stream and the place.
-                    let (object, copied) =
-                        unsafe { image::create(context, to, pixels, written, temporaries) }?;
-                    write_backs.extend((copied && written).then_some((object, pixels)));
-                    set_object(object)
-                }
-                Binding::Memory { len: 0, .. } => set_object(ptr::null_mut()),
-                Binding::Memory { place, len, written, .. }
-                    if arm::is_import(place) && place.offset > 0 =>
-                {
-                    set_object(stand_in(place, len, written)?.object as _)
-                }
-                Binding::Memory { place, len, .. }
-                    if place.kind == Kind::OpenCl && needs_sub_buffer(place, bindings) =>
-                {
-                    set_object(keep(temporaries, range(place, len).sub_buffer()?))
-                }
-                // SAFETY: the kernel is ours, and the caller vouches for the place.
-                Binding::Memory { place, .. } => unsafe { opencl.bind(kernel, slot, place) },
-                Binding::Value(ref bytes, _) => set(slot, bytes),
-                Binding::Pass(pass) => set(slot, bytes_of(&pass)),
-                // SAFETY: the kernel is ours, and the slot takes local memory.
-                Binding::Local(size) => unsafe {
+            // SAFETY: the kernel is ours, the checks have matched each argument with its slot, and
+            // the caller vouches for the stream and the places.
+            unsafe {
+                let set_object =
+                    |object: *mut c_void| set(kernel, slot, bytes_of(&(object as usize)));
+                match *binding {
+                    Binding::Memory { usage: Usage::Image(ref image), place, len, written } => {
+                        let (to, place) =
+                            (to.unwatched(), stand_ins.of(place, len, mode(written))?);
+                        let (object, copied) =
+                            image::create(context, to, image, (place, len), written, temporaries)?;
+                        images.extend((copied && written).then_some((object, (image, place))));
+                        set_object(object)
+                    }
+                    Binding::Memory { len: 0, .. } => set_object(ptr::null_mut()),
+                    Binding::Memory { place, len, written, .. } => match place.kind {
+                        _ if arm::is_import(place) && place.offset > 0 => {
+                            set_object(stand_ins.of(place, len, mode(written))?.object as _)
+                        }
+                        _ if !arm::is_import(place) && needs_sub_buffer(place, bindings) => {
+                            set_object(keep(temporaries, buffer::sub_buffer(place, len)?))
+                        }
+                        Kind::OpenCl => set_object(place.object as _),
+                        Kind::SvmCoarse | Kind::SvmFine => {
+                            cl!(clSetKernelArgSVMPointer(kernel, slot, place.pointer()))
+                        }
+                        _ => cl!(ext.clSetKernelArgMemPointerINTEL(kernel, slot, place.pointer())),
+                    },
+                    Binding::Value(ref bytes, _) => set(kernel, slot, bytes),
+                    Binding::Pass(pass) => set(kernel, slot, bytes_of(&pass)),
                     // The driver refuses a size of 0.
-                    cl!(clSetKernelArg(kernel, slot, size.max(1), ptr::null()))
-                },
-                Binding::Sampler(sampler) => {
-                    set_object(keep(temporaries, image::sampler(context, sampler)?))
+                    Binding::Local(size) => {
+                        cl!(clSetKernelArg(kernel, slot, size.max(1), ptr::null()))
+                    }
+                    Binding::Sampler(sampler) => {
+                        set_object(keep(temporaries, image::sampler(context, sampler)?))
+                    }
                 }
             }?;
         }
         // The kernel's event is the fence only if no write-back follows it.
-        let is_last = write_backs.is_empty() && stand_ins.is_empty();
-        let event = event.filter(|_| is_last).map_or(ptr::null_mut(), ptr::from_mut);
-        let (watched, items) =
-            (Enqueue { event: event.cast(), ..to }, &shape.items[..shape.dimensions as usize]);
-        let group = shape.group.as_ref().map(|sides| &sides[..items.len()]);
+        let is_last = images.is_empty() && stand_ins.written.is_empty();
         // SAFETY: the arguments are set, and the caller vouches for the kernel and the stream.
-        unsafe { opencl.enqueue_kernel(watched, (kernel, &self.name), items, group) }?;
+        unsafe { self.start(opencl, if is_last { to } else { to.unwatched() }, kernel, shape) }?;
         drop(shared);
         // SAFETY: the temporaries keep each image live, and these arguments are written ones.
         unsafe {
-            for (object, pixels) in write_backs {
-                image::write_back(to, object, pixels)?;
+            for (object, pixels) in images {
+                image::write_back(to.unwatched(), object, pixels)?;
             }
-            let mut written = stand_ins.iter().filter(|(_, written)| *written);
-            written.try_for_each(|(stand_in, _)| opencl.write_back(to, stand_in))
+            stand_ins.write_back()
         }
+    }
+
+    /// The queue must be live, and the kernel fit to run with the arguments that it has.
+    unsafe fn start(
+        &self,
+        opencl: &OpenCl,
+        to: Enqueue,
+        kernel: cl_kernel,
+        shape: &Shape,
+    ) -> Result<()> {
+        let (axes, zero, items) = (shape.dimensions, ptr::null(), shape.items.as_ptr());
+        let group = shape.group.as_ref().map_or(ptr::null(), |sides| sides.as_ptr());
+        // SAFETY: the caller's conditions, and an event to wait for is one that we own.
+        let start =
+            |to| unsafe { enqueue!(to, clEnqueueNDRangeKernel(kernel, axes, zero, items, group)) };
+        if !opencl.info.quirks.launches_race {
+            return start(to);
+        }
+        // Each launch waits for the one before it. On a CPU, one launch takes every core anyway.
+        let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(&self.name).to_le_bytes()[0];
+        let mut latest =
+            opencl.latest_launches[usize::from(hash) % opencl.latest_launches.len()].lock();
+        // SAFETY: `start` enqueues one command. The event stays here, so a caller who wants a fence
+        // sees none, and enqueues a marker.
+        *latest = Some(unsafe { to.after(&latest).event_of(start) }?);
+        Ok(())
     }
 }

@@ -1,17 +1,15 @@
-//! Users' kernels: building programs, and describing their kernels.
+//! Programs, and the kernels in them.
 
 mod build;
 mod image;
 mod launch;
-mod memory;
 mod signature;
 mod typedefs;
 
 use std::{ffi::CStr, ptr, sync::Arc};
 
 use cl3::{ext::*, info_type::InfoType};
-use launch::Function;
-use memory::BufferRange;
+pub(super) use launch::Function;
 
 use super::{
     Context, OpenCl,
@@ -20,9 +18,9 @@ use super::{
     query::Answer,
 };
 use crate::{
-    Error, Image, Kind, Result,
+    Error, Image, Result,
     base::Place,
-    driver::kernel::{self, Build, Code, Compiler, Language, Limits},
+    driver::kernel::{self, Build, Code, Compiler, Language, Limits, c_string},
 };
 
 impl Context {
@@ -32,16 +30,27 @@ impl Context {
     }
 }
 
-struct Program {
+pub(super) struct Program {
     object: Owned,
     context: Arc<Context>,
+    /// What the compiler said.
+    log: String,
     twin: Option<build::Twin>,
 }
 
 impl Program {
-    /// Builds the program, and returns the compiler's log.
-    fn build(&self, options: &CStr) -> Result<String> {
-        let (raw, device) = (self.object.raw(), self.context.device());
+    /// Neither the text nor the options may have a NUL.
+    pub(super) fn from_text(context: &Arc<Context>, text: &str, options: &str) -> Result<Self> {
+        let (raw, text) = (context.raw(), c_string(text));
+        // SAFETY: the context is open, and the text ends in a NUL.
+        let object = unsafe {
+            owned!(clCreateProgramWithSource(raw, 1, &text.as_ptr(), ptr::null()), clReleaseProgram)
+        };
+        Self::build(context, object?, &c_string(options))
+    }
+
+    fn build(context: &Arc<Context>, object: Owned, options: &CStr) -> Result<Self> {
+        let (raw, device) = (object.raw(), context.device());
         // A driver may start its compiler here, which installs signal handlers.
         let built = crate::backends::signals::preserved(|| {
             // SAFETY: the program is live, and the device is its context's.
@@ -49,7 +58,8 @@ impl Program {
         });
         let log = cl3::program::get_program_build_data(raw, device, CL_PROGRAM_BUILD_LOG);
         let log = Answer("clGetProgramBuildInfo", log).text().unwrap_or_default();
-        built.map_err(|error| kernel::refusal(error, &log)).map(|()| log)
+        built.map_err(|error| kernel::refusal(error, &log))?;
+        Ok(Self { object, context: context.clone(), log, twin: None })
     }
 
     fn ask(&self, name: cl_program_info) -> Answer {
@@ -86,7 +96,7 @@ impl Compiler for OpenCl {
     }
 
     unsafe fn load(&self, binary: &[u8]) -> Result<Arc<dyn kernel::Module>> {
-        let context = self.context()?.clone();
+        let context = self.context()?;
         let (device, len, start) = (context.device(), binary.len(), binary.as_ptr());
         // SAFETY: the context is open, and the caller vouches for the binary.
         let object = unsafe {
@@ -96,16 +106,12 @@ impl Compiler for OpenCl {
             )
         };
         let object = object.map_err(|error| kernel::refusal(error, ""))?;
-        let program = Program { object, context, twin: None };
-        program.build(c"")?;
-        Ok(Arc::new(program))
+        Ok(Arc::new(Program::build(context, object, c"")?))
     }
 
     unsafe fn shows_in_place(&self, image: &Image, place: Place) -> bool {
-        let (Kind::OpenCl, Ok(context)) = (place.kind, self.context()) else { return false };
-        // SAFETY: the caller's condition, and the kind says that it is a buffer.
-        let pixels = unsafe { BufferRange::new(place, 0) };
-        !super::arm::is_import(place) && image::is_in_place(context, image, pixels)
+        // SAFETY: the caller's condition.
+        self.context().is_ok_and(|context| unsafe { image::is_in_place(context, image, place) })
     }
 }
 
@@ -115,24 +121,7 @@ impl kernel::Module for Program {
     }
 
     fn function(self: Arc<Self>, name: &CStr) -> Result<(Arc<dyn kernel::Function>, Limits)> {
-        let (context, kernel) = (&self.context, self.create_kernel(name)?);
-        let size = |answer: Answer| answer.number::<u64>().map(|n| n.try_into().unwrap_or(!0));
-        let of_kernel = |name| context.ask_kernel(&kernel, name);
-        // No argument is set yet, so this is the kernel's own.
-        let local_memory: usize = size(of_kernel(CL_KERNEL_LOCAL_MEM_SIZE))?;
-        let limits = Limits {
-            largest_group: of_kernel(CL_KERNEL_WORK_GROUP_SIZE).number()?,
-            longest_sides: context.ask(CL_DEVICE_MAX_WORK_ITEM_SIZES).number()?,
-            max_groups: [usize::MAX; 3],
-            preferred_multiple: of_kernel(CL_KERNEL_PREFERRED_WORK_GROUP_SIZE_MULTIPLE).number()?,
-            local_memory,
-            private_memory: size(of_kernel(CL_KERNEL_PRIVATE_MEM_SIZE))?,
-            spare_local_memory: size(context.ask(CL_DEVICE_LOCAL_MEM_SIZE))?
-                .saturating_sub(local_memory),
-            needs_group: false,
-            local_takes_slot: true,
-            image_memory: Some(Kind::OpenCl),
-        };
-        Ok((Arc::new(Function::new(self, name, kernel)?), limits))
+        let (function, limits) = Function::new(self, name)?;
+        Ok((Arc::new(function), limits))
     }
 }

@@ -98,7 +98,7 @@ fn question(name: &str, is_image: bool) -> String {
 fn ask(context: &Arc<Context>, code: &Code, names: &BTreeSet<(&str, bool)>) -> Result<Vec<Answer>> {
     let questions: String = names.iter().map(|&(name, image)| question(name, image)).collect();
     let text = [&code.text, PROBE_START, &questions, "}\n"].concat();
-    let (program, _) = Program::compile(context, &Code { text, ..code.clone() }, "")?;
+    let program = Program::compile(context, &Code { text, ..code.clone() }, "")?;
     let (kernel, queue) = (program.create_kernel(c"memdom_types")?, context.queue(false)?);
     let mut answers = vec![Answer::default(); names.len()];
     let (len, to) = (size_of_val(&*answers), super::Enqueue::blocking(queue.raw()));

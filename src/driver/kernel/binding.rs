@@ -74,6 +74,17 @@ pub(crate) enum Binding {
 }
 
 impl Binding {
+    /// The start of memory that is not empty.
+    #[inline]
+    pub(crate) fn place(&self) -> Option<Place> {
+        if let Binding::Memory { place, len: 1.., .. } = *self { Some(place) } else { None }
+    }
+
+    #[inline]
+    pub(crate) fn is_indirect(&self) -> bool {
+        matches!(self, Binding::Memory { usage: Usage::Indirect, .. })
+    }
+
     /// The bytes and the kind of an argument that is passed by value.
     #[inline]
     pub(crate) fn value(&self) -> Option<(&[u8], Takes)> {

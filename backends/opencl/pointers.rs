@@ -1,13 +1,13 @@
-//! Shared virtual memory.
+//! Memory that has addresses: SVM, and Intel's USM.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, ptr, sync::Arc};
 
 use cl3::ext::*;
 
 use super::{
     Context, OpenCl,
     command::Enqueue,
-    library::{enqueue, invoke},
+    library::{cl, cl_create, enqueue, invoke},
 };
 use crate::{
     Error, Kind, Result,
@@ -15,7 +15,7 @@ use crate::{
     base::{Memory, Mutex, Place, sync::Stripes},
 };
 
-/// The length and the number of readers of each allocation, by its address.
+/// The length and the number of readers of each SVM allocation, by its address.
 ///
 /// An unmap names only an address, and NVIDIA's driver does not count the maps at one. So readers
 /// share one map, of the whole allocation. A writer is always alone.
@@ -23,15 +23,31 @@ use crate::{
 pub(super) struct Readers(Stripes<BTreeMap<usize, (usize, usize)>>);
 
 impl OpenCl {
-    pub(super) fn allocate_svm(
-        &self,
-        context: &Arc<Context>,
-        kind: Kind,
-        len: usize,
-    ) -> Result<Memory> {
+    pub(super) fn allocate_usm(&self, kind: Kind, len: usize) -> Result<Memory> {
+        let (ext, context) = (self.extensions, self.context()?.clone());
+        let (raw, device, plain) = (context.raw(), context.device(), ptr::null());
+        // SAFETY: the context is open and holds the device. Alignment 0 is the largest type's.
+        let address = unsafe {
+            match kind {
+                Kind::UsmHost => cl_create!(ext.clHostMemAllocINTEL(raw, plain, len, 0)),
+                Kind::UsmDevice => {
+                    cl_create!(ext.clDeviceMemAllocINTEL(raw, device, plain, len, 0))
+                }
+                _ => cl_create!(ext.clSharedMemAllocINTEL(raw, device, plain, len, 0)),
+            }
+        }? as usize;
+        if address == 0 {
+            return Err(Error::out_of_memory("the USM allocation returned null"));
+        }
+        // SAFETY: the address is an allocation of this context, and is freed once.
+        let free = move || _ = unsafe { cl!(ext.clMemFreeINTEL(context.raw(), address as _)) };
+        Ok(memory_at(kind, address, free))
+    }
+
+    pub(super) fn allocate_svm(&self, kind: Kind, len: usize) -> Result<Memory> {
         /// Addresses belong to the process, so all contexts share one lock.
         static LOCK: Mutex<()> = Mutex::new(());
-        let (races, context) = (self.info.quirks.svm_allocation_races, context.clone());
+        let (races, context) = (self.info.quirks.svm_allocation_races, self.context()?.clone());
         let flags = CL_MEM_READ_WRITE
             | if kind == Kind::SvmFine { CL_MEM_SVM_FINE_GRAIN_BUFFER } else { 0 };
         let _alone = races.then(|| LOCK.lock());
