@@ -5,6 +5,7 @@ use std::{
     fmt,
     marker::PhantomData,
     ops::{Bound, RangeBounds},
+    sync::Arc,
 };
 
 use bytemuck::Pod;
@@ -13,9 +14,8 @@ use smallvec::SmallVec;
 
 use crate::{
     Buffer, Error, MemoryHandle, Mirror, Result,
-    access::piece::check_range,
+    access::{Allocation, piece::check_range},
     driver::kernel::{Binding, Image, Sampler, Takes, Usage},
-    ops::launch::ArgumentRange,
 };
 
 type Bounds = (Bound<usize>, Bound<usize>);
@@ -36,7 +36,7 @@ const ALL: Bounds = (Bound::Unbounded, Bound::Unbounded);
 /// ```
 #[must_use]
 pub struct Arg<'a> {
-    pub(super) checked: Result<(Binding, Option<ArgumentRange>), Box<Error>>,
+    pub(super) checked: Result<(Binding, Option<Arc<Allocation>>), Box<Error>>,
     borrow: PhantomData<&'a ()>,
 }
 
@@ -95,7 +95,7 @@ fn bounds(range: impl RangeBounds<usize>) -> Bounds {
 
 impl<'a> Arg<'a> {
     #[inline]
-    fn new(checked: Result<(Binding, Option<ArgumentRange>)>) -> Self {
+    fn new(checked: Result<(Binding, Option<Arc<Allocation>>)>) -> Self {
         Self { checked: checked.map_err(Box::new), borrow: PhantomData }
     }
 
@@ -108,12 +108,9 @@ impl<'a> Arg<'a> {
     fn of_items<T>(handle: &'a MemoryHandle, range: Bounds, written: bool) -> Self {
         let (piece, size) = (handle.piece(), size_of::<T>());
         Self::new(check_range("argument's", range, piece.len / size).map(|items| {
-            let (start, len) = (items.start * size, items.len() * size);
-            let range = piece.offset + start..piece.offset + start + len;
-            (
-                Binding::Memory { place: piece.place(start), len, written, usage: Usage::Pointer },
-                Some(ArgumentRange { allocation: piece.allocation.clone(), range }),
-            )
+            let (place, len) = (piece.place(items.start * size), items.len() * size);
+            let binding = Binding::Memory { place, len, written, usage: Usage::Pointer };
+            (binding, Some(piece.allocation.clone()))
         }))
     }
 

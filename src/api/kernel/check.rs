@@ -5,7 +5,7 @@ use super::{Arg, Grid, Kernel};
 use crate::{
     Domain, Error, Result,
     driver::kernel::{Addressing, Binding, Parameter, Shape, Takes, Usage, in_argument},
-    ops::launch::{Body, Launch},
+    ops::launch::{Arguments, Body},
 };
 
 fn fits(parameter: &Parameter, binding: &Binding) -> bool {
@@ -33,36 +33,32 @@ fn fits(parameter: &Parameter, binding: &Binding) -> bool {
 }
 
 impl Kernel {
-    /// Checks that the device is usable and that the kernel can run over `grid`.
+    /// Checks that the device is usable, and that the kernel can run over `grid` with each argument.
     #[inline]
-    pub(super) fn check_grid(&self, grid: Grid) -> Result<Shape> {
-        let usable = self.domain().device().connection.check();
-        let shape =
-            usable.and_then(|()| grid.check(self.required_group(), &self.executable.limits));
-        shape.map_err(|error| self.domain().with_site("launch", error))
-    }
-
-    /// Checks each argument, and binds it to `launch`.
-    #[inline]
-    pub(super) fn bind<'a>(
+    pub(super) fn check<'a>(
         &self,
-        launch: &mut Launch,
+        grid: Grid,
         arguments: impl IntoIterator<Item = Arg<'a>>,
-    ) -> Result<()> {
+    ) -> Result<(Shape, Arguments)> {
+        self.domain().device().connection.check()?;
+        let shape = grid.check(self.required_group(), &self.executable.limits)?;
         let (mut slot, mut spare_local_memory) = (0, self.executable.limits.spare_local_memory);
+        let mut checked = Arguments::default();
         let bound = arguments.into_iter().try_for_each(|argument| {
-            let (binding, region) = argument.checked.map_err(|error| *error)?;
-            if let Some(region) = &region {
-                self.check_reach(&region.allocation.domain, &binding)?;
+            let (binding, allocation) = argument.checked.map_err(|error| *error)?;
+            if let Some(allocation) = &allocation {
+                self.check_reach(&allocation.domain, &binding)?;
             }
             self.check_alone(&binding, &mut spare_local_memory)?;
-            self.check_parameter(&binding, &mut slot).map(|()| launch.bind(binding, region))
+            self.check_parameter(&binding, &mut slot)
+                .map(|()| checked.extend([(binding, allocation)]))
         });
         let complete = bound.and_then(|()| match self.executable.signature.parameters.get(slot) {
             Some(parameter) => Err(self.mismatch(parameter, &"nothing")),
             None => Ok(()),
         });
-        complete.map_err(|error| in_argument(launch.bindings.len(), error))
+        complete.map_err(|error| in_argument(checked.0.len(), error))?;
+        Ok((shape, checked))
     }
 
     /// Whether the kernel's device can use memory of `domain` in this way.

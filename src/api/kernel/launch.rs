@@ -1,7 +1,20 @@
 //! Checking a launch, and queueing it.
 
-use super::{Arg, Grid, Kernel};
-use crate::{Event, Queue, Result, ops::launch::Launch};
+use std::sync::Arc;
+
+use super::{Arg, Grid, Kernel, Passes};
+use crate::{
+    Event, Queue, Result,
+    ops::launch::{Launch, Progress},
+};
+
+/// A launch for which the user has promised the conditions of [`Queue::launch`]. Only the two
+/// `unsafe` methods below make one.
+struct Vouched<'k, A> {
+    kernel: &'k Kernel,
+    grid: Grid,
+    arguments: A,
+}
 
 impl Queue {
     /// Queues `kernel` over `grid`, with `arguments` in the order of its parameters.
@@ -47,26 +60,63 @@ impl Queue {
         grid: impl Into<Grid>,
         arguments: impl IntoIterator<Item = Arg<'a>>,
     ) -> Result<Event> {
-        let shape = kernel.check_grid(grid.into())?;
-        // SAFETY: the caller's conditions.
-        let launch = unsafe { Launch::new(&kernel.executable, shape, None) };
-        self.queue_launch(kernel, arguments, launch)
+        self.queue_launch(Vouched { kernel, grid: grid.into(), arguments }, None)
     }
 
-    /// Checks the arguments, binds them to `launch`, and queues it.
-    #[inline]
-    pub(super) fn queue_launch<'a>(
+    /// As [`Queue::launch`], `passes` times over, as one operation. [`Arg::pass`] gives the kernel
+    /// the number of its pass.
+    ///
+    /// The queue's thread waits for each pass before it starts the next, so that [`Passes::cancel`]
+    /// can stop them. If passes are short and are never cancelled, a loop of launches is faster.
+    ///
+    /// ```
+    /// use memdom::{Arg, Buffer, Domain, Kernel, Source};
+    ///
+    /// let source = Source::new().host("sum", |call| {
+    ///     let (sum, pass) = (&call.output::<u32>(0)?[0], call.value::<u32>(1)?);
+    ///     sum.set(sum.get() + pass);
+    ///     Ok(())
+    /// });
+    /// let host = Domain::host();
+    /// let (kernel, mut sum) = (Kernel::build(&host, &source, "sum")?, Buffer::<u32>::new(&host, 1)?);
+    /// let arguments = [Arg::write(&mut sum), Arg::pass()];
+    /// // SAFETY: a single item cannot race.
+    /// let passes = unsafe { host.queue()?.launch_passes(&kernel, 1, arguments, 5) }?;
+    /// assert_eq!((passes.wait()?, sum.to_vec()?), (5, vec![10]));
+    /// # Ok::<(), memdom::Error>(())
+    /// ```
+    ///
+    /// # Safety
+    ///
+    /// The conditions of [`Queue::launch`] apply to each pass.
+    pub unsafe fn launch_passes<'a>(
         &self,
         kernel: &Kernel,
+        grid: impl Into<Grid>,
         arguments: impl IntoIterator<Item = Arg<'a>>,
-        mut launch: Launch,
+        passes: u32,
+    ) -> Result<Passes> {
+        let progress = Arc::new(Progress::new(passes));
+        let event = self.queue_launch(
+            Vouched { kernel, grid: grid.into(), arguments },
+            Some(progress.clone()),
+        )?;
+        Ok(Passes { event, progress })
+    }
+
+    #[inline]
+    fn queue_launch<'a>(
+        &self,
+        Vouched { kernel, grid, arguments }: Vouched<'_, impl IntoIterator<Item = Arg<'a>>>,
+        passes: Option<Arc<Progress>>,
     ) -> Result<Event> {
-        kernel
-            .bind(&mut launch, arguments)
-            .map_err(|error| kernel.domain().with_site("launch", error))?;
-        if launch.shape.count() == 0 {
+        let checked = kernel.check(grid, arguments);
+        let checked = checked.map_err(|error| kernel.domain().with_site("launch", error))?;
+        if checked.0.count() == 0 {
             return Ok(Event::at(self.timeline.latest()));
         }
+        // SAFETY: the launch is vouched for, and has passed the checks.
+        let launch = unsafe { Launch::new(kernel.executable.clone(), checked, passes) };
         // `submit` skips work on zero bytes, and a kernel without memory must still run.
         self.enqueue(launch)
     }

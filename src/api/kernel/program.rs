@@ -50,7 +50,7 @@ fn build_form(domain: &Domain, source: &Source) -> Result<Form> {
         Err(Error::unsupported(format!("the source has no {form}")))
     });
     if device.info().is_host() {
-        let closures = Arc::new(source.closures.clone());
+        let closures = source.closures.clone();
         return if closures.is_empty() { lacks("host closure") } else { Ok(Form::Host(closures)) };
     }
     let compiler = compiler(&device.connection)?;
@@ -149,10 +149,7 @@ impl PartialEq for Program {
         self.domain == other.domain
             && match (&self.form, &other.form) {
                 (Form::Device(ours), Form::Device(theirs)) => Arc::ptr_eq(ours, theirs),
-                (Form::Host(ours), Form::Host(theirs)) => {
-                    ours.keys().eq(theirs.keys())
-                        && ours.values().zip(theirs.values()).all(|(a, b)| Arc::ptr_eq(a, b))
-                }
+                (Form::Host(ours), Form::Host(theirs)) => Arc::ptr_eq(ours, theirs),
                 _ => false,
             }
     }

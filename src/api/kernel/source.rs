@@ -32,7 +32,7 @@ pub struct Source {
     cuda: Option<String>,
     cuda_options: Vec<String>,
     ptx: Option<String>,
-    pub(super) closures: BTreeMap<String, Closure>,
+    pub(super) closures: Arc<BTreeMap<String, Closure>>,
 }
 
 impl Source {
@@ -79,7 +79,7 @@ impl Source {
         name: impl Into<String>,
         closure: impl Fn(&HostCall<'_>) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        self.closures.insert(name.into(), Arc::new(closure));
+        Arc::make_mut(&mut self.closures).insert(name.into(), Arc::new(closure));
         self
     }
 

@@ -4,7 +4,7 @@ pub(crate) mod host;
 mod progress;
 mod ready;
 
-use std::{ops::Range, sync::Arc};
+use std::sync::Arc;
 
 pub(crate) use progress::Progress;
 use ready::Ready;
@@ -32,45 +32,28 @@ pub(crate) enum Body {
     Device(Unforked<dyn Function>),
 }
 
-/// The bytes of an allocation that an argument refers to.
-pub(crate) struct ArgumentRange {
-    pub(crate) allocation: Arc<Allocation>,
-    pub(crate) range: Range<usize>,
-}
+/// The arguments in order, and the allocation of each that is memory.
+pub(crate) type Arguments = (SmallVec<[Binding; 8]>, SmallVec<[Option<Arc<Allocation>>; 8]>);
 
-/// A kernel with its grid and arguments. The grid is not empty once it is queued.
+/// A kernel with its arguments, and a grid that is not empty.
 pub(crate) struct Launch {
     kernel: Arc<Executable>,
-    pub(crate) shape: Shape,
-    pub(crate) bindings: SmallVec<[Binding; 8]>,
-    /// Those that are not empty, each with the position of its binding.
-    regions: SmallVec<[(usize, ArgumentRange); 6]>,
-    bytes: usize,
+    shape: Shape,
+    arguments: Arguments,
     /// Without it there is one pass, which cannot be cancelled.
     passes: Option<Arc<Progress>>,
 }
 
 impl Launch {
-    /// The conditions of `Queue::launch` must hold for the arguments that are then bound, and
-    /// those must pass the kernel's checks before the launch is queued.
+    /// The conditions of `Queue::launch` must hold, and the grid and the arguments must have passed
+    /// the kernel's checks.
     #[inline]
     pub(crate) unsafe fn new(
-        kernel: &Arc<Executable>,
-        shape: Shape,
+        kernel: Arc<Executable>,
+        (shape, arguments): (Shape, Arguments),
         passes: Option<Arc<Progress>>,
     ) -> Self {
-        let (bindings, regions) = Default::default();
-        Self { kernel: kernel.clone(), shape, bindings, regions, bytes: 0, passes }
-    }
-
-    /// Adds the next argument.
-    #[inline]
-    pub(crate) fn bind(&mut self, binding: Binding, region: Option<ArgumentRange>) {
-        if let Some(region) = region.filter(|region| !region.range.is_empty()) {
-            self.bytes = self.bytes.saturating_add(region.range.len());
-            self.regions.push((self.bindings.len(), region));
-        }
-        self.bindings.push(binding);
+        Self { kernel, shape, arguments, passes }
     }
 
     #[inline]
@@ -78,21 +61,38 @@ impl Launch {
         &self.kernel.domain.device().connection
     }
 
-    /// The regions that need a stand-in.
+    /// The claim of the argument at `index`, unless that is empty or is not memory.
     #[inline]
-    fn unreachable(&self) -> impl Iterator<Item = &(usize, ArgumentRange)> {
-        self.regions.iter().filter(|(index, region)| match self.bindings[*index] {
-            Binding::Memory { usage: Usage::Image(_), place, .. } => {
-                Some(place.kind) != self.kernel.limits.image_memory
-            }
-            _ => !region.allocation.domain.info().kernel_reach,
+    fn claim(&self, index: usize) -> Option<Claim<'_>> {
+        let (bindings, allocations) = &self.arguments;
+        let Binding::Memory { place, len, written, .. } = bindings[index] else { return None };
+        let allocation = allocations[index].as_ref().filter(|_| len > 0)?;
+        let start = place.offset - allocation.place.offset;
+        let access = if written { Access::Modify } else { Access::Read };
+        Some(Claim::new(allocation, start..start + len, access))
+    }
+
+    /// The position and the claim of each argument that needs a stand-in.
+    #[inline]
+    fn unreachable(&self) -> impl Iterator<Item = (usize, Claim<'_>)> {
+        self.arguments.0.iter().enumerate().filter_map(|(index, binding)| {
+            let claim = self.claim(index)?;
+            let is_reached = match binding {
+                Binding::Memory { usage: Usage::Image(_), place, .. } => {
+                    Some(place.kind) == self.kernel.limits.image_memory
+                }
+                _ => claim.allocation.domain.info().kernel_reach,
+            };
+            (!is_reached).then_some((index, claim))
         })
     }
 }
 
 impl Work for Launch {
     fn label(&self) -> Option<Label<'_>> {
-        Some(Label { operation: "launch", domain: &self.kernel.domain, bytes: self.bytes })
+        let bytes =
+            self.claims().iter().fold(0, |sum, claim| claim.range.len().saturating_add(sum));
+        Some(Label { operation: "launch", domain: &self.kernel.domain, bytes })
     }
 
     /// A host closure owns what it captures.
@@ -106,14 +106,8 @@ impl Work for Launch {
 
     #[inline]
     fn claims(&self) -> Claims<'_> {
-        let mut claims = Claims::new();
         // The order does not matter, because neither kind of access cancels pending zeroing.
-        for (index, ArgumentRange { allocation, range }) in &self.regions {
-            let written = matches!(self.bindings[*index], Binding::Memory { written: true, .. });
-            let access = if written { Access::Modify } else { Access::Read };
-            claims.push(Claim::new(allocation, range.clone(), access));
-        }
-        claims
+        (0..self.arguments.0.len()).filter_map(|index| self.claim(index)).collect()
     }
 
     fn route(&self) -> Route {

@@ -2,13 +2,13 @@
 
 use std::{borrow::Cow, cell::RefCell};
 
-use super::{ArgumentRange, Body, Launch, host};
+use super::{Body, Launch, host};
 use crate::{
     Error, Result,
-    access::Piece,
+    access::{Access, Claim, Piece},
     base::ALIGNMENT,
     driver::{
-        Command,
+        Command, Target,
         kernel::{Binding, Temporaries, Usage},
     },
     layout::Layout,
@@ -23,45 +23,44 @@ enum StandIn<'a> {
     Copy(Piece),
 }
 
-/// Each place in its bindings is either cleared by the gate, or in one of its own stand-ins.
+fn end(claim: &Claim<'_>) -> Endpoint<'static> {
+    Endpoint::of_range(claim.allocation, claim.range.clone())
+}
+
+fn copy(ends: [Endpoint<'_>; 2], cleared: Cleared<'_>) -> Result<()> {
+    let layout = Layout::Flat(ends[0].len());
+    Transfer::new("launch", ends, layout).run(cleared)
+}
+
+/// Each place in its bindings is either cleared by the gate, or in a stand-in that `run` keeps.
 pub(super) struct Ready<'a> {
     pub(super) launch: &'a Launch,
     cleared: Cleared<'a>,
     pub(super) bindings: Cow<'a, [Binding]>,
-    /// Each with its region, and whether the kernel writes it.
-    stand_ins: Vec<(StandIn<'a>, &'a ArgumentRange, bool)>,
-}
-
-impl ArgumentRange {
-    fn end(&self) -> Endpoint<'static> {
-        Endpoint::of_range(&self.allocation, self.range.clone())
-    }
-
-    fn copy(&self, cleared: Cleared<'_>, ends: [Endpoint<'_>; 2]) -> Result<()> {
-        Transfer::new("launch", ends, Layout::Flat(self.range.len())).run(cleared)
-    }
 }
 
 impl<'a> Ready<'a> {
     #[inline]
     pub(super) fn new(launch: &'a Launch, cleared: Cleared<'a>) -> Self {
-        Self { launch, cleared, bindings: Cow::Borrowed(&launch.bindings), stand_ins: Vec::new() }
+        Self { launch, cleared, bindings: Cow::Borrowed(&launch.arguments.0) }
     }
 
     /// Makes the stand-ins, runs each pass to its end, and copies the stand-ins back.
     pub(super) fn run(mut self) -> Result<()> {
-        let launch = self.launch;
+        let (launch, mut stand_ins) = (self.launch, Vec::new());
         if let Body::Device(_) = launch.kernel.body {
             launch.connection().check()?;
-            launch.unreachable().try_for_each(|(index, region)| self.stand_in(*index, region))?;
+            for (index, claim) in launch.unreachable() {
+                stand_ins.push((self.stand_in(index, &claim)?, claim));
+            }
         }
         match &launch.passes {
             Some(passes) => passes.drive(|pass| self.run_pass(pass)),
             None => self.run_pass(0),
         }?;
-        let mut written = self.stand_ins.into_iter().filter(|(.., written)| *written);
-        written.try_for_each(|(stand_in, region, _)| match stand_in {
-            StandIn::Copy(copy) => region.copy(self.cleared, [region.end(), copy.end(0)]),
+        let mut written = stand_ins.into_iter().filter(|(_, claim)| claim.access == Access::Modify);
+        written.try_for_each(|(stand_in, claim)| match stand_in {
+            StandIn::Copy(pixels) => copy([end(&claim), pixels.end(0)], self.cleared),
             StandIn::Alias(alias) => alias.publish(),
         })
     }
@@ -80,24 +79,19 @@ impl<'a> Ready<'a> {
         }
     }
 
-    /// Points the binding at `index` to a new stand-in for its region.
-    fn stand_in(&mut self, index: usize, region: &'a ArgumentRange) -> Result<()> {
-        let Binding::Memory { place, len, written, usage } = &mut self.bindings.to_mut()[index]
-        else {
-            unreachable!("only memory has a region");
+    /// Points the binding at `index` to a new stand-in for what it claims.
+    fn stand_in(&mut self, index: usize, claim: &Claim<'a>) -> Result<StandIn<'a>> {
+        let Binding::Memory { place, len, usage, .. } = &mut self.bindings.to_mut()[index] else {
+            unreachable!("only memory has a claim");
         };
-        let stand_in = if let Usage::Image(_) = usage {
-            let copy = Piece::allocate(&region.allocation.domain.sibling(0), *len, ALIGNMENT)?;
-            region.copy(self.cleared, [copy.end(0), region.end()])?;
-            *place = copy.place(0);
-            StandIn::Copy(copy)
-        } else {
-            let alias = Alias::new(&region.allocation, region.range.clone(), self.cleared)?;
-            *place = alias.place;
-            StandIn::Alias(alias)
-        };
-        self.stand_ins.push((stand_in, region, *written));
-        Ok(())
+        if let Usage::Image(_) = usage {
+            let pixels = Piece::allocate(&claim.allocation.domain.sibling(0), *len, ALIGNMENT)?;
+            *place = pixels.place(0);
+            return copy([pixels.end(0), end(claim)], self.cleared).map(|()| StandIn::Copy(pixels));
+        }
+        let alias = Alias::new(claim.allocation, claim.range.clone(), self.cleared)?;
+        *place = alias.place;
+        Ok(StandIn::Alias(alias))
     }
 
     /// Starts one pass on a stream. Any stand-ins that it needs have been made.
@@ -106,23 +100,16 @@ impl<'a> Ready<'a> {
         let Body::Device(function) = &self.launch.kernel.body else {
             return Err(Error::unsupported("a closure cannot go on a stream"));
         };
+        let Self { launch, bindings, .. } = self;
         let (backend, made) =
-            (self.launch.connection().driver().backend(), RefCell::new(Temporaries::new()));
+            (launch.connection().driver().backend(), RefCell::new(Temporaries::new()));
         // SAFETY: each place is cleared, or is a stand-in, which `run` keeps until the pass has
         // ended. The caller of `Launch::new` promised the rest.
         let recorded = unsafe {
-            recorder.submit(
-                Command::Custom(&|target| {
-                    function.launch(
-                        backend,
-                        target,
-                        &self.bindings,
-                        &self.launch.shape,
-                        &mut made.borrow_mut(),
-                    )
-                }),
-                true,
-            )
+            let start = |target: Target<'_>| {
+                function.launch(backend, target, bindings, &launch.shape, &mut made.borrow_mut())
+            };
+            recorder.submit(Command::Custom(&start), true)
         };
         recorder.hold(made.into_inner().into_iter().map(KeepAlive::from));
         recorded
