@@ -7,7 +7,10 @@ use std::{
 
 use cl3::ext::*;
 
-use super::{Context, Program, typedefs};
+use super::{
+    Context, Program,
+    typedefs::{self, Types},
+};
 use crate::{
     Error, Result,
     driver::{
@@ -134,27 +137,34 @@ impl Program {
     ) -> Result<Build> {
         let mut program = Self::compile(context, code, "")?;
         let mut log = program.log.clone();
-        let (mut kernels, mut code) = (program.declarations()?, code.clone());
-        let types = typedefs::resolve(context, &code, &kernels).unwrap_or_else(|error| {
-            log += &format!(
-                "\nOnly the driver checks arguments whose type is a typedef: {}",
-                error.reason()
-            );
-            typedefs::Types::new()
-        });
-        if let Some(plain) = typedefs::with_plain_objects(&code, &kernels, &types)
-            && let Ok(rebuilt) = Self::compile(context, &plain, "-w")
-        {
-            (kernels, program, code) = (rebuilt.declarations()?, rebuilt, plain);
+        let (mut code, mut open, needs_plain) =
+            (code.clone(), Vec::new(), quirks.needs_plain_objects);
+        let mut signatures = program.signatures(|declaration| {
+            let parameter = declaration.parameter(&Types::new(), needs_plain);
+            open.extend(declaration.plain_type().is_none().then_some(declaration));
+            parameter
+        })?;
+        match (!open.is_empty()).then(|| typedefs::resolve(context, &code, &open)) {
+            Some(Ok(types)) => {
+                if let Some(plain) = typedefs::with_plain_objects(&code, &open, &types)
+                    && let Ok(rebuilt) = Self::compile(context, &plain, "-w")
+                {
+                    (program, code) = (rebuilt, plain);
+                }
+                signatures = program.signatures(|it| it.parameter(&types, needs_plain))?;
+            }
+            Some(Err(error)) => {
+                log += "\nOnly the driver checks arguments whose type is a typedef: ";
+                log += &error.reason();
+            }
+            None => {}
         }
         program.twin = match code.headers {
             _ if !context.is_pocl() => None,
             Headers::Unknown => Some(Twin::Built(Box::new(program.build_twin(&code)?))),
             _ => Some(Twin::Later(code)),
         };
-        let signatures =
-            kernels.into_iter().map(|kernel| kernel.signature(&types, quirks.needs_plain_objects));
-        Ok(Build::new(Arc::new(program), signatures.collect(), log))
+        Ok(Build::new(Arc::new(program), signatures, log))
     }
 
     fn build_twin(&self, code: &Code) -> Result<Self> {

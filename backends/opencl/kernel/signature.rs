@@ -12,11 +12,8 @@ use crate::{
     driver::kernel::{Parameter, Signature, Takes, c_string},
 };
 
-/// A kernel, as the driver describes it.
-pub(super) type KernelDeclaration = Signature<Declaration>;
-
 /// A parameter, as the driver describes it.
-pub(crate) struct Declaration {
+pub(super) struct Declaration {
     pub(super) name: String,
     pub(super) type_name: String,
     space: cl_kernel_arg_address_qualifier,
@@ -24,45 +21,30 @@ pub(crate) struct Declaration {
 }
 
 impl Program {
-    pub(super) fn declarations(&self) -> Result<Vec<KernelDeclaration>> {
+    /// The kernels, with what `describe` makes of each parameter.
+    pub(super) fn signatures(
+        &self,
+        mut describe: impl FnMut(Declaration) -> Parameter,
+    ) -> Result<Vec<Signature>> {
         // Some drivers refuse to list no names.
         if self.ask(CL_PROGRAM_NUM_KERNELS).number::<usize>()? == 0 {
             return Ok(Vec::new());
         }
+        let signature = |name: &str| {
+            let kernel = self.create_kernel(&c_string(name))?;
+            let count = cl3::kernel::get_kernel_data(kernel.raw(), CL_KERNEL_NUM_ARGS);
+            let slots = 0..Answer("clGetKernelInfo", count).number()?;
+            let parameters = slots.map(|slot| Declaration::of(&kernel, slot).map(&mut describe));
+            let group =
+                self.context.ask_kernel(&kernel, CL_KERNEL_COMPILE_WORK_GROUP_SIZE).number()?;
+            Ok(Signature {
+                name: name.to_owned(),
+                parameters: parameters.collect::<Result<_>>()?,
+                required_group: (group != [0; 3]).then_some(group),
+            })
+        };
         let names = self.ask(CL_PROGRAM_KERNEL_NAMES).text()?;
-        names
-            .split(';')
-            .filter(|name| !name.is_empty())
-            .map(|name| self.declaration(name))
-            .collect()
-    }
-
-    fn declaration(&self, name: &str) -> Result<KernelDeclaration> {
-        let kernel = self.create_kernel(&c_string(name))?;
-        let count = cl3::kernel::get_kernel_data(kernel.raw(), CL_KERNEL_NUM_ARGS);
-        let slots = 0..Answer("clGetKernelInfo", count).number()?;
-        Ok(KernelDeclaration {
-            name: name.to_owned(),
-            parameters: slots.map(|slot| Declaration::of(&kernel, slot)).collect::<Result<_>>()?,
-            required_group: self.required_group(&kernel)?,
-        })
-    }
-
-    fn required_group(&self, kernel: &Owned) -> Result<Option<[usize; 3]>> {
-        let group = self.context.ask_kernel(kernel, CL_KERNEL_COMPILE_WORK_GROUP_SIZE).number()?;
-        Ok((group != [0; 3]).then_some(group))
-    }
-}
-
-impl KernelDeclaration {
-    /// With `needs_plain_objects`, the driver cannot bind an image or a sampler behind a `typedef`.
-    pub(super) fn signature(self, types: &Types, needs_plain_objects: bool) -> Signature {
-        let parameters = self.parameters.iter().map(|it| it.parameter(types, needs_plain_objects));
-        Signature {
-            parameters: parameters.collect(),
-            name: self.name,
-            required_group: self.required_group,
-        }
+        names.split(';').filter(|name| !name.is_empty()).map(signature).collect()
     }
 }
 
@@ -102,7 +84,8 @@ impl Declaration {
         Some((takes, 0))
     }
 
-    fn parameter(&self, types: &Types, needs_plain_objects: bool) -> Parameter {
+    /// With `needs_plain_objects`, the driver cannot bind an image or a sampler behind a `typedef`.
+    pub(super) fn parameter(&self, types: &Types, needs_plain_objects: bool) -> Parameter {
         let Self { name, type_name, space, .. } = self;
         let fits = |it: &&Type| it.object.is_some() || !self.has_access_qualifier();
         let (takes, size) = match (self.plain_type(), types.get(type_name).filter(fits)) {

@@ -13,7 +13,7 @@ use std::{
 
 use cl3::ext::*;
 
-use super::{Context, Program, cl, owned, signature::KernelDeclaration};
+use super::{Context, Program, cl, owned, signature::Declaration};
 use crate::{
     Result,
     backends::opencl::library::enqueue,
@@ -130,22 +130,12 @@ impl From<Answer> for Type {
     }
 }
 
-/// The types of those parameters of `kernels` that the driver gives only a `typedef` name for.
+/// The types of parameters that the driver gives only a `typedef` name for.
 ///
 /// The questions need a built-in function of Clang, so they fail with any other compiler.
-pub(super) fn resolve(
-    context: &Arc<Context>,
-    code: &Code,
-    kernels: &[KernelDeclaration],
-) -> Result<Types> {
-    let parameters = kernels.iter().flat_map(|kernel| &kernel.parameters);
-    let open: BTreeSet<_> = parameters
-        .filter(|parameter| parameter.plain_type().is_none())
-        .map(|parameter| (&*parameter.type_name, parameter.has_access_qualifier()))
-        .collect();
-    if open.is_empty() {
-        return Ok(Types::new());
-    }
+pub(super) fn resolve(context: &Arc<Context>, code: &Code, open: &[Declaration]) -> Result<Types> {
+    let open: BTreeSet<_> =
+        open.iter().map(|it| (&*it.type_name, it.has_access_qualifier())).collect();
     let answers = ask(context, code, &open)?.into_iter().map(Type::from);
     let types = open.into_iter().zip(answers);
     // A pipe has an access qualifier too, and is described by the type of its items.
@@ -155,14 +145,9 @@ pub(super) fn resolve(
 
 /// The code with the language's own types for image and sampler parameters, if that changes it.
 /// PoCL knows these parameters by their types' names, and would take any other for plain data.
-pub(super) fn with_plain_objects(
-    code: &Code,
-    kernels: &[KernelDeclaration],
-    types: &Types,
-) -> Option<Code> {
-    let objects: BTreeMap<_, _> = kernels
+pub(super) fn with_plain_objects(code: &Code, open: &[Declaration], types: &Types) -> Option<Code> {
+    let objects: BTreeMap<_, _> = open
         .iter()
-        .flat_map(|kernel| &kernel.parameters)
         .filter_map(|it| Some(((&*it.type_name, &*it.name), types.get(&it.type_name)?.object?)))
         .collect();
     let text = Some(&code.text).filter(|_| !objects.is_empty())?;

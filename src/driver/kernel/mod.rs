@@ -31,10 +31,10 @@ pub(crate) struct Parameter {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Signature<P = Parameter> {
+pub(crate) struct Signature {
     /// The driver's name for the kernel, which C++ mangles.
     pub(crate) name: String,
-    pub(crate) parameters: Vec<P>,
+    pub(crate) parameters: Vec<Parameter>,
     pub(crate) required_group: Option<[usize; 3]>,
 }
 
