@@ -123,26 +123,16 @@ impl Parts {
         let Ok(mut cells) = pages::zeroed::<u64>((span.len() >> cell_bits) / 64 + 1) else {
             return false;
         };
-        // No branch waits for a word to be fetched, so many fetches are in flight at once.
-        let mut clashes = 0;
-        let mut mark = |word: usize, mask: u64| {
-            clashes |= cells[word] & mask;
-            cells[word] |= mask;
-            clashes == 0
-        };
-        for run in self.destinations() {
+        self.destinations().all(|run| {
             let [first, last] = [run.start, run.end - 1].map(|at| (at - span.start) >> cell_bits);
-            let (head, tail) = (u64::MAX << (first % 64), u64::MAX >> (63 - last % 64));
-            if first / 64 == last / 64 {
-                mark(first / 64, head & tail);
-            } else if !(mark(first / 64, head)
-                && (first / 64 + 1..last / 64).all(|word| mark(word, u64::MAX))
-                && mark(last / 64, tail))
-            {
-                return false;
-            }
-        }
-        clashes == 0
+            let mut mark = |word: usize, mask: u64| {
+                let marked = cells[word] | mask;
+                replace(&mut cells[word], marked) & mask == 0
+            };
+            let mut mask = u64::MAX << (first % 64);
+            (first / 64..last / 64).all(|word| mark(word, replace(&mut mask, u64::MAX)))
+                && mark(last / 64, mask & u64::MAX >> (63 - last % 64))
+        })
     }
 
     /// Sweeps the destination in rising order, giving each stretch to the latest part over it.
