@@ -7,12 +7,13 @@ use smallvec::SmallVec;
 
 use super::{
     Cuda,
+    kernel::Function,
     library::{check, cu},
 };
 use crate::{
     Error, Kind, Result,
     base::Place,
-    driver::{Advice, Command, Helper, RawStream, Side, Target},
+    driver::{Advice, Command, Helper, Side},
 };
 
 /// `CU_DEVICE_CPU`.
@@ -59,9 +60,7 @@ impl Cuda {
                 }
                 Command::Migrate { .. } => Ok(()),
                 Command::Advise { at, len, advice } => self.advise(at, len, advice),
-                Command::Custom(calls) => {
-                    calls(Target { stream: RawStream(stream as usize), event: None })
-                }
+                Command::Launch(call) => call.function::<Function>()?.launch(stream, call),
             }
         }
     }

@@ -7,17 +7,18 @@ use smallvec::{SmallVec, smallvec};
 
 use super::{
     OpenCl, arm, buffer,
+    kernel::Function,
     library::{Owned, cl, enqueue, owned},
 };
 use crate::{
     Error, Kind, Result,
     base::Place,
-    driver::{Advice, Command, RawFence, RawStream, Side, Target, Then},
+    driver::{Advice, Command, RawFence, Side, Then, kernel::Binding},
 };
 
 /// The arguments that every enqueue call shares.
 #[derive(Clone, Copy)]
-pub(super) struct Enqueue {
+pub(crate) struct Enqueue {
     pub(super) queue: cl_command_queue,
     pub(super) blocking: cl_bool,
     /// An event of another queue to wait for.
@@ -57,9 +58,9 @@ fn mem(place: Place) -> cl_mem {
     place.object as cl_mem
 }
 
-/// The memory that a command uses. A user's kernel names its own only when it is launched.
+/// The memory that a command uses.
 #[inline]
-fn places(command: Command<'_>) -> SmallVec<[Place; 3]> {
+fn places(command: Command<'_>) -> SmallVec<[Place; 8]> {
     use Command::*;
     match command {
         Copy { dst, src, .. } | CopyRows { dst: (dst, _), src: (src, _), .. } => {
@@ -69,7 +70,8 @@ fn places(command: Command<'_>) -> SmallVec<[Place; 3]> {
             smallvec![at]
         }
         Helper { memory, .. } => memory.into(),
-        Marker | Await(_) | Advise { .. } | Custom(_) | CopyRuns { .. } => {
+        Launch(call) => call.bindings.iter().filter_map(Binding::place).collect(),
+        Marker | Await(_) | Advise { .. } | CopyRuns { .. } => {
             smallvec![]
         }
     }
@@ -79,7 +81,7 @@ fn places(command: Command<'_>) -> SmallVec<[Place; 3]> {
 /// move, NVIDIA's driver completes its event at once, so commands that may be idle get a marker.
 fn always_has_work(command: Command<'_>) -> bool {
     use Command::*;
-    matches!(command, Copy { .. } | CopyRows { .. } | Fill { .. } | Helper { .. } | Custom(_))
+    matches!(command, Copy { .. } | CopyRows { .. } | Fill { .. } | Helper { .. } | Launch(_))
 }
 
 impl OpenCl {
@@ -151,6 +153,7 @@ impl OpenCl {
                 Command::Helper { kernel, memory, values, groups } => {
                     self.launch_helper(to, kernel, memory, values, groups)
                 }
+                Command::Launch(call) => call.function::<Function>()?.launch(self, to, call),
                 _ if places(command).into_iter().any(arm::is_import) => {
                     self.translate_for_arm(to, command)
                 }
@@ -207,10 +210,6 @@ impl OpenCl {
                 }
                 // The USM specification reserves a range of advice values, and defines none.
                 Command::Advise { .. } => Ok(()),
-                Command::Custom(calls) => calls(Target {
-                    stream: RawStream(to.queue as usize),
-                    event: to.event.cast::<usize>().as_mut(),
-                }),
             }
         }
     }

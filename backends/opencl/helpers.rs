@@ -15,7 +15,7 @@ use crate::{
     base::Place,
     driver::{
         Helper,
-        kernel::{Binding, Shape, Takes, Temporaries, Usage},
+        kernel::{Binding, Call, Shape, Takes, Usage},
     },
 };
 
@@ -67,6 +67,6 @@ impl OpenCl {
         let (function, shape) =
             (&functions[kernel as usize], Shape { dimensions: 1, items, group });
         // SAFETY: these are the kernel's arguments, and they need no temporary object.
-        unsafe { function.enqueue(self, to, &bindings, &shape, &mut Temporaries::new()) }
+        unsafe { function.launch(self, to, &Call::new(function, &bindings, shape)) }
     }
 }

@@ -1,6 +1,6 @@
 //! Memory that has addresses: SVM, and Intel's USM.
 
-use std::{collections::BTreeMap, ptr, sync::Arc};
+use std::{collections::BTreeMap, ptr};
 
 use cl3::ext::*;
 
@@ -69,7 +69,11 @@ impl OpenCl {
 impl Context {
     /// Lets readers share a map of a range that somebody else allocated, until the result is dropped.
     #[cfg(feature = "svm")]
-    pub(crate) fn note_svm(self: &Arc<Self>, address: usize, len: usize) -> Option<Memory> {
+    pub(crate) fn note_svm(
+        self: &std::sync::Arc<Self>,
+        address: usize,
+        len: usize,
+    ) -> Option<Memory> {
         use crate::base::ALIGNMENT;
         // A handle's base is aligned. So is every allocation, which therefore holds the base too.
         let (base, context) = (address - address % ALIGNMENT, self.clone());

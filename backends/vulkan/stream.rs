@@ -101,7 +101,7 @@ impl Stream {
                 | Command::Publish { .. }
                 | Command::Migrate { .. }
                 | Command::Advise { .. } => Ok(()),
-                Command::CopyRows { .. } | Command::Helper { .. } | Command::Custom(_) => {
+                Command::CopyRows { .. } | Command::Helper { .. } | Command::Launch(_) => {
                     Err(Error::unsupported("Vulkan has no such command"))
                 }
             }

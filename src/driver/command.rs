@@ -1,8 +1,8 @@
 //! The work that a stream takes.
 #![forbid(unsafe_code)]
 
-use super::{RawFence, RawStream};
-use crate::{Result, base::Place, layout::Strip};
+use super::{RawFence, kernel::Call};
+use crate::{base::Place, layout::Strip};
 
 /// One end of the link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -106,8 +106,8 @@ pub(crate) enum Command<'a> {
         len: usize,
         advice: Advice,
     },
-    /// Driver calls that the backend prepared elsewhere, such as a user's kernel.
-    Custom(&'a dyn Fn(Target<'_>) -> Result<()>),
+    /// A kernel that this driver built. The conditions of `Queue::launch` apply too.
+    Launch(&'a Call<'a>),
 }
 
 impl Command<'_> {
@@ -132,14 +132,6 @@ impl Command<'_> {
             _ => false,
         }
     }
-}
-
-/// Where a [`Command::Custom`] goes.
-#[cfg_attr(not(feature = "opencl"), allow(dead_code, reason = "only OpenCL takes both"))]
-pub(crate) struct Target<'a> {
-    pub(crate) stream: RawStream,
-    /// Room for the event of the last call, if a fence is wanted and that saves a command.
-    pub(crate) event: Option<&'a mut usize>,
 }
 
 /// What follows a command.

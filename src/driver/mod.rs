@@ -11,7 +11,7 @@ mod sharing;
 use std::{any::Any, time::Duration};
 
 pub use command::{Advice, Side};
-pub(crate) use command::{Command, Helper, Target, Then};
+pub(crate) use command::{Command, Helper, Then};
 pub(crate) use info::{DeviceInfo, HostAccess, KindInfo, RamCopies};
 pub(crate) use quirks::Quirks;
 pub(crate) use sharing::{Description, Export, Uuid};
@@ -78,6 +78,7 @@ pub(crate) unsafe trait Driver: Send + Sync {
     fn info(&self) -> &DeviceInfo;
 
     /// The backend's own type, behind any wrapper. That type gives its API's objects.
+    #[allow(dead_code, reason = "only some backends lend their objects")]
     fn backend(&self) -> &dyn Any;
 
     /// Opens the device if need be.

@@ -5,7 +5,6 @@ mod ptx;
 mod toolkit;
 
 use std::{
-    any::Any,
     ffi::{CStr, c_void},
     ptr,
     sync::Arc,
@@ -20,12 +19,8 @@ use smallvec::SmallVec;
 use super::{Context, Cuda, discover::attribute, library::cu};
 use crate::{
     Error, Result,
-    driver::{
-        Target,
-        kernel::{
-            self, Binding, Build, Code, Compiler, Language, Limits, Shape, Temporaries, Usage,
-            c_string,
-        },
+    driver::kernel::{
+        self, Binding, Build, Call, Code, Compiler, Language, Limits, Usage, c_string,
     },
 };
 
@@ -42,7 +37,7 @@ enum Image {
     Cubin(Vec<u8>),
 }
 
-struct Function {
+pub(super) struct Function {
     raw: usize,
     /// The dynamic shared memory that a launch gets without opting in to more.
     default_shared: usize,
@@ -212,20 +207,14 @@ impl Drop for Module {
     }
 }
 
-impl kernel::Function for Function {
+impl kernel::Function for Function {}
+
+impl Function {
+    /// The context must be current. The conditions of `Command::Launch` apply.
     #[expect(clippy::cast_possible_truncation, reason = "sizes are within the driver's int limits")]
-    unsafe fn launch(
-        &self,
-        _: &dyn Any,
-        Target { stream, .. }: Target<'_>,
-        bindings: &[Binding],
-        shape: &Shape,
-        _: &mut Temporaries,
-    ) -> Result<()> {
-        let address = |binding: &Binding| match binding {
-            Binding::Memory { place, len: 1.., .. } => place.address() as sys::CUdeviceptr,
-            _ => 0,
-        };
+    pub(super) unsafe fn launch(&self, stream: sys::CUstream, call: &Call<'_>) -> Result<()> {
+        let Call { bindings, shape, .. } = *call;
+        let address = |binding: &Binding| binding.place().map_or(0, |at| at.address() as u64);
         let addresses: SmallVec<[_; 16]> = bindings.iter().map(address).collect();
         let (mut parameters, mut shared) = (SmallVec::<[*const c_void; 16]>::new(), 0);
         for (binding, address) in bindings.iter().zip(&addresses) {
@@ -259,7 +248,7 @@ impl kernel::Function for Function {
                 group[1] as u32,
                 group[2] as u32,
                 shared as u32,
-                stream.0 as sys::CUstream,
+                stream,
                 parameters.as_mut_ptr().cast(),
                 ptr::null_mut(),
             ))

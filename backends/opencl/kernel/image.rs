@@ -12,7 +12,7 @@ use crate::{
         library::{self, enqueue},
     },
     base::Place,
-    driver::kernel::Temporaries,
+    driver::kernel::Call,
 };
 
 const ORIGIN: [usize; 3] = [0; 3];
@@ -106,7 +106,7 @@ pub(super) unsafe fn create(
     image: &Image,
     (pixels, len): (Place, usize),
     written: bool,
-    temporaries: &mut Temporaries,
+    call: &Call<'_>,
 ) -> Result<(cl_mem, bool)> {
     // SAFETY: the caller's conditions.
     let over =
@@ -122,14 +122,14 @@ pub(super) unsafe fn create(
         image_slice_pitch: 0,
         num_mip_levels: 0,
         num_samples: 0,
-        buffer: over.transpose()?.map_or(none, |buffer| keep(temporaries, buffer)),
+        buffer: over.transpose()?.map_or(none, |buffer| keep(call, buffer)),
     };
     let (raw, flags, format) = (context.raw(), flags(written), format(image));
     // SAFETY: the context is open, and the buffer in the description is live.
     let made = unsafe {
         owned!(clCreateImage(raw, flags, &format, &description, none), clReleaseMemObject)
     };
-    let object = keep(temporaries, made.map_err(library::exhaustion)?);
+    let object = keep(call, made.map_err(library::exhaustion)?);
     // A written image is copied in too, since the kernel may leave some pixels alone.
     if copied {
         let (buffer, origin, extent) = (pixels.object as _, ORIGIN.as_ptr(), image.extent.as_ptr());

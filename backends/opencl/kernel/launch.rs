@@ -1,7 +1,6 @@
 //! Setting a kernel's arguments, and enqueueing it.
 
 use std::{
-    any::Any,
     ffi::{CStr, CString, c_void},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     ptr,
@@ -21,8 +20,8 @@ use crate::{
     },
     base::{Mutex, Place},
     driver::{
-        MapMode, Target,
-        kernel::{self, Binding, Limits, Parameter, Shape, Temporaries, Usage},
+        MapMode,
+        kernel::{self, Binding, Call, Limits, Parameter, Shape, Usage},
     },
 };
 
@@ -41,9 +40,9 @@ pub(crate) struct Function {
 }
 
 /// Keeps an object until the launch has ended, and returns its raw handle.
-pub(super) fn keep(temporaries: &mut Temporaries, object: Owned) -> *mut c_void {
+pub(super) fn keep(call: &Call<'_>, object: Owned) -> *mut c_void {
     let raw = object.raw();
-    temporaries.push(Box::new(object));
+    call.temporaries.borrow_mut().push(Box::new(object));
     raw
 }
 
@@ -65,14 +64,13 @@ fn indirect(bindings: &[Binding]) -> impl Iterator<Item = Place> {
 /// needs a sub-buffer, each of its ranges gets one.
 fn needs_sub_buffer(at: Place, bindings: &[Binding]) -> bool {
     let mut places = bindings.iter().filter_map(Binding::place);
-    at.kind == Kind::OpenCl && places.any(|other| other.id() == at.id() && other.offset > 0)
+    at.kind == Kind::OpenCl
+        && !arm::is_import(at)
+        && places.any(|other| other.id() == at.id() && other.offset > 0)
 }
 
 impl Function {
-    pub(in crate::backends::opencl) fn new(
-        program: Arc<Program>,
-        name: &CStr,
-    ) -> Result<(Self, Limits)> {
+    pub(crate) fn new(program: Arc<Program>, name: &CStr) -> Result<(Self, Limits)> {
         let (context, kernel) = (&program.context, program.create_kernel(name)?);
         let size = |answer: Answer| answer.number::<u64>().map(|n| n.try_into().unwrap_or(!0));
         let of_kernel = |name| context.ask_kernel(&kernel, name);
@@ -128,12 +126,8 @@ impl Function {
     }
 
     /// A kernel object that can take these arguments.
-    fn kernel_for(
-        &self,
-        bindings: &[Binding],
-        shared: &mut Vec<(Pattern, Owned)>,
-        temporaries: &mut Temporaries,
-    ) -> Result<cl_kernel> {
+    fn kernel_for(&self, call: &Call<'_>, shared: &mut Vec<(Pattern, Owned)>) -> Result<cl_kernel> {
+        let bindings = call.bindings;
         let is_pointer =
             |binding: &Binding| binding.place().is_some_and(|at| at.kind != Kind::OpenCl);
         let pattern: Pattern =
@@ -149,64 +143,22 @@ impl Function {
         if reusable && shared.len() < MAX_KERNEL_OBJECTS {
             shared.push((pattern, kernel));
         } else {
-            keep(temporaries, kernel);
+            keep(call, kernel);
         }
         Ok(raw)
     }
-}
 
-impl kernel::Function for Function {
-    fn check(&self, slot: usize, parameter: &Parameter, binding: &Binding) -> Result<()> {
-        if let Binding::Memory { usage: Usage::Image(image), written, .. } = binding {
-            return image::check(&self.program.context, image, *written);
-        }
-        // Where the parameter's size is unknown, setting the value makes the driver check it.
-        let Some((bytes, _)) = binding.value().filter(|_| parameter.size == 0) else {
-            return Ok(());
-        };
-        let slot = cl_uint::try_from(slot).unwrap_or(cl_uint::MAX);
-        // SAFETY: the kernel is ours, and the signature says that the slot takes a value.
-        unsafe { set(self.kernels.lock()[0].1.raw(), slot, bytes) }.map_err(|error| {
-            let (len, declaration, cause) = (bytes.len(), &parameter.declaration, error.reason());
-            Error::invalid(format!("{len} bytes do not fit `{declaration}`: {cause}"))
-        })
-    }
-
-    unsafe fn launch(
-        &self,
-        backend: &dyn Any,
-        target: Target<'_>,
-        bindings: &[Binding],
-        shape: &Shape,
-        temporaries: &mut Temporaries,
-    ) -> Result<()> {
-        let Some(opencl) = backend.downcast_ref::<OpenCl>() else {
-            return Err(Error::unsupported("the kernel is of another backend"));
-        };
-        let event = target.event.map_or(ptr::null_mut(), ptr::from_mut).cast();
-        let to = Enqueue { queue: target.stream.0 as _, blocking: CL_FALSE, after: None, event };
-        let attached = opencl.attached.among(bindings.iter().filter_map(Binding::place));
-        // SAFETY: the caller's conditions.
-        unsafe {
-            let enqueue = |to| self.enqueue(opencl, to, bindings, shape, temporaries);
-            opencl.while_acquired(to, attached, enqueue)
-        }
-    }
-}
-
-impl Function {
-    /// The conditions of `launch` apply.
-    pub(in crate::backends::opencl) unsafe fn enqueue(
+    /// The conditions of `Driver::submit` and `Command::Launch` apply.
+    pub(crate) unsafe fn launch(
         &self,
         opencl: &OpenCl,
         to: Enqueue,
-        bindings: &[Binding],
-        shape: &Shape,
-        temporaries: &mut Temporaries,
+        call: &Call<'_>,
     ) -> Result<()> {
+        let Call { bindings, ref shape, .. } = *call;
         let (context, ext, mut shared) =
             (&self.program.context, &opencl.extensions, self.kernels.lock());
-        let kernel = self.kernel_for(bindings, &mut shared, temporaries)?;
+        let kernel = self.kernel_for(call, &mut shared)?;
         let (mut images, mut stand_ins) = (Vec::new(), arm::StandIns::new(opencl, to));
         let mode = |written| if written { MapMode::Modify } else { MapMode::Read };
         for (slot, binding) in slots(bindings) {
@@ -220,7 +172,7 @@ impl Function {
                         let (to, place) =
                             (to.unwatched(), stand_ins.of(place, len, mode(written))?);
                         let (object, copied) =
-                            image::create(context, to, image, (place, len), written, temporaries)?;
+                            image::create(context, to, image, (place, len), written, call)?;
                         images.extend((copied && written).then_some((object, (image, place))));
                         set_object(object)
                     }
@@ -229,8 +181,8 @@ impl Function {
                         _ if arm::is_import(place) && place.offset > 0 => {
                             set_object(stand_ins.of(place, len, mode(written))?.object as _)
                         }
-                        _ if !arm::is_import(place) && needs_sub_buffer(place, bindings) => {
-                            set_object(keep(temporaries, buffer::sub_buffer(place, len)?))
+                        _ if needs_sub_buffer(place, bindings) => {
+                            set_object(keep(call, buffer::sub_buffer(place, len)?))
                         }
                         Kind::OpenCl => set_object(place.object as _),
                         Kind::SvmCoarse | Kind::SvmFine => {
@@ -245,7 +197,7 @@ impl Function {
                         cl!(clSetKernelArg(kernel, slot, size.max(1), ptr::null()))
                     }
                     Binding::Sampler(sampler) => {
-                        set_object(keep(temporaries, image::sampler(context, sampler)?))
+                        set_object(keep(call, image::sampler(context, sampler)?))
                     }
                 }
             }?;
@@ -288,5 +240,23 @@ impl Function {
         // sees none, and enqueues a marker.
         *latest = Some(unsafe { to.after(&latest).event_of(start) }?);
         Ok(())
+    }
+}
+
+impl kernel::Function for Function {
+    fn check(&self, slot: usize, parameter: &Parameter, binding: &Binding) -> Result<()> {
+        if let Binding::Memory { usage: Usage::Image(image), written, .. } = binding {
+            return image::check(&self.program.context, image, *written);
+        }
+        // Where the parameter's size is unknown, setting the value makes the driver check it.
+        let Some((bytes, _)) = binding.value().filter(|_| parameter.size == 0) else {
+            return Ok(());
+        };
+        let slot = cl_uint::try_from(slot).unwrap_or(cl_uint::MAX);
+        // SAFETY: the kernel is ours, and the signature says that the slot takes a value.
+        unsafe { set(self.kernels.lock()[0].1.raw(), slot, bytes) }.map_err(|error| {
+            let (len, declaration, cause) = (bytes.len(), &parameter.declaration, error.reason());
+            Error::invalid(format!("{len} bytes do not fit `{declaration}`: {cause}"))
+        })
     }
 }

@@ -30,7 +30,7 @@ impl Context {
     }
 }
 
-pub(super) struct Program {
+pub(crate) struct Program {
     object: Owned,
     context: Arc<Context>,
     /// What the compiler said.

@@ -78,9 +78,7 @@ impl Kernel {
         // Memory that needs a stand-in has another address in each launch.
         let has_stable_pointers = info.has_addresses && info.kernel_reach;
         match binding {
-            Binding::Memory { usage: Usage::Indirect, .. }
-                if !device.info().is_host() && !has_stable_pointers =>
-            {
+            _ if binding.is_indirect() && !device.info().is_host() && !has_stable_pointers => {
                 Err(Error::invalid(format!("{domain} has no stable pointers; use SVM or USM")))
             }
             Binding::Memory { usage: Usage::Pointer, place, len: 1.., .. }
@@ -101,7 +99,7 @@ impl Kernel {
     fn check_parameter(&self, binding: &Binding, slot: &mut usize) -> Result<()> {
         let Body::Device(function) = &self.executable.body else { return Ok(()) };
         match (binding, self.executable.signature.parameters.get(*slot)) {
-            (Binding::Memory { usage: Usage::Indirect, .. }, _) => Ok(()),
+            _ if binding.is_indirect() => Ok(()),
             (Binding::Local(_), _) if !self.executable.limits.local_takes_slot => Ok(()),
             (_, Some(parameter)) if fits(parameter, binding) => {
                 function.check(*slot, parameter, binding).map(|()| *slot += 1)

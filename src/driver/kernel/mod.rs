@@ -9,9 +9,8 @@ mod image;
 pub(crate) mod names;
 pub(crate) mod options;
 
-use std::{any::Any, ffi::CStr, sync::Arc};
+use std::{any::Any, cell::RefCell, ffi::CStr, sync::Arc};
 
-use super::Target;
 use crate::{
     Error, Kind, Result,
     base::{Place, Unforked},
@@ -73,8 +72,30 @@ impl Shape {
     }
 }
 
-/// Driver objects that must live until a launch has ended.
-pub(crate) type Temporaries = Vec<Box<dyn Any + Send + Sync>>;
+/// One run of a kernel, whose bindings fit it.
+#[allow(dead_code, reason = "a build may have no backend with a compiler")]
+pub(crate) struct Call<'a> {
+    function: &'a dyn Function,
+    pub(crate) bindings: &'a [Binding],
+    pub(crate) shape: Shape,
+    /// Driver objects that the backend makes for it, which must live until it has ended.
+    pub(crate) temporaries: RefCell<Vec<Box<dyn Any + Send + Sync>>>,
+}
+
+#[allow(dead_code, reason = "a build may have no backend with a compiler")]
+impl<'a> Call<'a> {
+    #[inline]
+    pub(crate) fn new(function: &'a dyn Function, bindings: &'a [Binding], shape: Shape) -> Self {
+        Self { function, bindings, shape, temporaries: RefCell::default() }
+    }
+
+    /// The kernel, as the backend's own type.
+    #[inline]
+    pub(crate) fn function<F: Function>(&self) -> Result<&F> {
+        let own = (self.function as &dyn Any).downcast_ref();
+        own.ok_or_else(|| Error::unsupported("the kernel is of another backend"))
+    }
+}
 
 pub(crate) struct Build {
     pub(crate) module: Unforked<dyn Module>,
@@ -117,23 +138,11 @@ pub(crate) trait Module: Send + Sync {
     fn function(self: Arc<Self>, name: &CStr) -> Result<(Arc<dyn Function>, Limits)>;
 }
 
-pub(crate) trait Function: Send + Sync {
+pub(crate) trait Function: Any + Send + Sync {
     /// The backend's own checks of an argument, whose kind is known to fit the parameter.
     fn check(&self, _slot: usize, _: &Parameter, _: &Binding) -> Result<()> {
         Ok(())
     }
-
-    /// Enqueues the kernel, as a `Command::Custom`. `backend` is that of the driver which built it.
-    ///
-    /// The bindings must fit the kernel. The conditions of `Driver::submit` and `Queue::launch` apply.
-    unsafe fn launch(
-        &self,
-        backend: &dyn Any,
-        target: Target<'_>,
-        bindings: &[Binding],
-        shape: &Shape,
-        temporaries: &mut Temporaries,
-    ) -> Result<()>;
 }
 
 /// A driver's refusal to build, with its compiler's log. Other failures stay as they are.

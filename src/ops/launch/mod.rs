@@ -65,8 +65,8 @@ impl Launch {
     #[inline]
     fn claim(&self, index: usize) -> Option<Claim<'_>> {
         let (bindings, allocations) = &self.arguments;
-        let Binding::Memory { place, len, written, .. } = bindings[index] else { return None };
-        let allocation = allocations[index].as_ref().filter(|_| len > 0)?;
+        let Binding::Memory { len, written, .. } = bindings[index] else { return None };
+        let (place, allocation) = bindings[index].place().zip(allocations[index].as_ref())?;
         let start = place.offset - allocation.place.offset;
         let access = if written { Access::Modify } else { Access::Read };
         Some(Claim::new(allocation, start..start + len, access))

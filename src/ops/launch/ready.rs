@@ -1,6 +1,6 @@
 //! A launch that the gate has cleared, and stand-ins for memory that its kernel cannot take.
 
-use std::{borrow::Cow, cell::RefCell};
+use std::borrow::Cow;
 
 use super::{Body, Launch, host};
 use crate::{
@@ -8,8 +8,8 @@ use crate::{
     access::{Access, Claim, Piece},
     base::ALIGNMENT,
     driver::{
-        Command, Target,
-        kernel::{Binding, Temporaries, Usage},
+        Command,
+        kernel::{Binding, Call, Usage},
     },
     layout::Layout,
     ops::{Alias, Cleared, Endpoint, Transfer, Work},
@@ -100,18 +100,11 @@ impl<'a> Ready<'a> {
         let Body::Device(function) = &self.launch.kernel.body else {
             return Err(Error::unsupported("a closure cannot go on a stream"));
         };
-        let Self { launch, bindings, .. } = self;
-        let (backend, made) =
-            (launch.connection().driver().backend(), RefCell::new(Temporaries::new()));
+        let call = Call::new(&***function, &self.bindings, self.launch.shape);
         // SAFETY: each place is cleared, or is a stand-in, which `run` keeps until the pass has
         // ended. The caller of `Launch::new` promised the rest.
-        let recorded = unsafe {
-            let start = |target: Target<'_>| {
-                function.launch(backend, target, bindings, &launch.shape, &mut made.borrow_mut())
-            };
-            recorder.submit(Command::Custom(&start), true)
-        };
-        recorder.hold(made.into_inner().into_iter().map(KeepAlive::from));
+        let recorded = unsafe { recorder.submit(Command::Launch(&call), true) };
+        recorder.hold(call.temporaries.into_inner().into_iter().map(KeepAlive::from));
         recorded
     }
 }
