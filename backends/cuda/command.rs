@@ -6,7 +6,7 @@ use cudarc::driver::sys::{self, CUmem_advise as Advise, CUmemorytype};
 use smallvec::SmallVec;
 
 use super::{
-    Cuda,
+    Cuda, Event,
     kernel::Function,
     library::{check, cu},
 };
@@ -31,7 +31,9 @@ impl Cuda {
         unsafe {
             match command {
                 Command::Marker | Command::Publish { .. } | Command::Unmap { .. } => Ok(()),
-                Command::Await(fence) => cu!(cuStreamWaitEvent(stream, fence.handle as _, 0)),
+                Command::Await(fence) => {
+                    cu!(cuStreamWaitEvent(stream, fence.downcast::<Event>().raw(), 0))
+                }
                 // With unified addresses, the driver knows what memory each end is.
                 Command::Copy { dst, src, len } => {
                     cu!(cuMemcpyAsync(address(dst), address(src), len, stream))

@@ -2,6 +2,7 @@
 
 mod command;
 mod discover;
+mod event;
 pub(crate) mod foreign;
 pub(crate) mod kernel;
 pub(crate) mod library;
@@ -9,17 +10,21 @@ mod memory;
 #[cfg(unix)]
 mod shared;
 
-use std::{ffi::CStr, sync::OnceLock, time::Duration};
+use std::{
+    ffi::CStr,
+    sync::{Arc, OnceLock},
+};
 
-use cudarc::driver::sys::{self, CUevent_flags::*, CUstream_flags::CU_STREAM_NON_BLOCKING};
+use cudarc::driver::sys::{self, CUstream_flags::CU_STREAM_NON_BLOCKING};
 pub(super) use discover::discover;
+use event::Event;
 use library::{Library, cu};
 use once_cell::sync::OnceCell;
 
 use crate::{
     Kind, Result,
     base::{Memory, Mutex},
-    driver::{Command, DeviceInfo, Driver, Helper, RawFence, RawStream, Then},
+    driver::{Command, DeviceInfo, Driver, DriverFence, Helper, KeepAlive, RawStream, Then},
 };
 
 pub(crate) struct Cuda {
@@ -33,8 +38,7 @@ pub(crate) struct Cuda {
     longest_pitch: usize,
     context: OnceCell<Context>,
     helpers: OnceLock<Option<Vec<usize>>>,
-    /// Untimed events, kept because making one costs as much as queueing a copy.
-    spare_events: Mutex<Vec<usize>>,
+    spare_events: event::Spares,
 }
 
 /// A `CUcontext` that lives as long as the process.
@@ -92,21 +96,6 @@ impl Cuda {
         let find = |name: &CStr| unsafe { cu!(cuModuleGetFunction(out, module, name.as_ptr())) };
         Helper::NAMES.into_iter().map(|name| Ok(find(name)? as usize)).collect()
     }
-
-    /// The context must be current, and the stream live.
-    unsafe fn record(&self, stream: sys::CUstream, timed: bool) -> Result<RawFence> {
-        let spare = if timed { None } else { self.spare_events.lock().pop() };
-        let flags = if timed { CU_EVENT_DEFAULT } else { CU_EVENT_DISABLE_TIMING };
-        let event = match spare {
-            Some(event) => event as sys::CUevent,
-            // SAFETY: the context is current.
-            None => unsafe { cu!(cuEventCreate(out, flags as u32)) }?,
-        };
-        let fence = RawFence { handle: event as usize, value: 0, timed };
-        // SAFETY: the event is ours alone, and the stream is live.
-        unsafe { cu!(cuEventRecord(event, stream)).inspect_err(|_| self.release_fence(fence)) }?;
-        Ok(fence)
-    }
 }
 
 // SAFETY: CUDA's streams, events and allocations give these promises as they are.
@@ -127,7 +116,7 @@ unsafe impl Driver for Cuda {
         memory::allocate(self, kind, len)
     }
 
-    unsafe fn import(&self, address: usize, len: usize) -> Result<Memory> {
+    unsafe fn import(&self, address: usize, len: usize, _: bool) -> Result<Memory> {
         // SAFETY: the caller keeps the range alive for longer than the result.
         unsafe { memory::register(self.context()?, address, len) }
     }
@@ -143,27 +132,23 @@ unsafe impl Driver for Cuda {
         unsafe { self.attach_exported(export) }
     }
 
-    fn create_stream(&self, _timed: bool) -> Result<RawStream> {
-        let _entered = self.enter()?;
+    fn create_stream(&self, _timed: bool) -> Result<(RawStream, KeepAlive)> {
+        let (context, _entered) = (self.context()?, self.enter()?);
         // SAFETY: the context is current.
-        let stream = unsafe { cu!(cuStreamCreate(out, CU_STREAM_NON_BLOCKING as u32)) }?;
-        Ok(RawStream(stream as usize))
+        let stream = unsafe { cu!(cuStreamCreate(out, CU_STREAM_NON_BLOCKING as u32)) }? as usize;
+        let owner = scopeguard::guard(stream, move |stream| {
+            // SAFETY: this is the stream's one owner.
+            _ = context.enter().map(|_entered| unsafe { sys::cuStreamDestroy_v2(stream as _) });
+        });
+        Ok((RawStream(stream), Arc::new(owner)))
     }
 
-    unsafe fn release_stream(&self, stream: RawStream) {
-        if let Ok(_entered) = self.enter() {
-            // SAFETY: the caller gives up a live stream.
-            unsafe { sys::cuStreamDestroy_v2(stream.0 as sys::CUstream) };
-        }
-    }
-
-    #[inline]
     unsafe fn submit(
         &self,
         stream: RawStream,
         command: Command<'_>,
         then: Then,
-    ) -> Result<Option<RawFence>> {
+    ) -> Result<Option<Arc<dyn DriverFence>>> {
         let _entered = self.enter()?;
         let stream = stream.0 as sys::CUstream;
         // SAFETY: the context is current, and the rest is the caller's condition.
@@ -172,50 +157,13 @@ unsafe impl Driver for Cuda {
             match then {
                 Then::More | Then::Return => Ok(None),
                 Then::Wait => cu!(cuStreamSynchronize(stream)).map(|()| None),
-                Then::Fence { timed } => self.record(stream, timed).map(Some),
+                Then::Fence { timed } => Ok(Some(Arc::new(Event::record(self, stream, timed)?))),
             }
         }
-    }
-
-    unsafe fn poll(&self, fence: RawFence) -> Result<bool> {
-        let _entered = self.enter()?;
-        // SAFETY: the caller's event is live.
-        match unsafe { sys::cuEventQuery(fence.handle as sys::CUevent) } {
-            sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            status => library::check("cuEventQuery", status as i32).map(|()| true),
-        }
-    }
-
-    unsafe fn wait(&self, fence: RawFence) -> Result<()> {
-        let _entered = self.enter()?;
-        // SAFETY: the caller's event is live.
-        unsafe { cu!(cuEventSynchronize(fence.handle as sys::CUevent)) }
     }
 
     fn ends_work(&self, cause: &crate::DriverCode) -> bool {
         library::is_fatal(cause.code)
-    }
-
-    unsafe fn elapsed(&self, from: RawFence, to: RawFence) -> Result<Duration> {
-        let _entered = self.enter()?;
-        let mut millis = 0.0;
-        // SAFETY: the caller's events are live.
-        let status = unsafe { (self.library.elapsed)(&raw mut millis, from.handle, to.handle) };
-        library::check("cuEventElapsedTime", status)?;
-        Ok(Duration::try_from_secs_f64(f64::from(millis) / 1e3).unwrap_or_default())
-    }
-
-    unsafe fn release_fence(&self, fence: RawFence) {
-        if !fence.timed {
-            let mut spare = self.spare_events.lock();
-            if spare.len() < 1024 {
-                return spare.push(fence.handle);
-            }
-        }
-        if let Ok(_entered) = self.enter() {
-            // SAFETY: the caller gives up a live event.
-            unsafe { sys::cuEventDestroy_v2(fence.handle as sys::CUevent) };
-        }
     }
 
     #[cfg(feature = "testing")]

@@ -1,19 +1,20 @@
 //! Commands as OpenCL calls.
 
-use std::{ffi::c_void, ptr};
+use std::{ffi::c_void, ptr, sync::Arc};
 
 use cl3::ext::*;
 use smallvec::{SmallVec, smallvec};
 
 use super::{
     OpenCl, arm, buffer,
+    event::Event,
     kernel::Function,
     library::{Owned, cl, enqueue, owned},
 };
 use crate::{
     Error, Kind, Result,
     base::Place,
-    driver::{Advice, Command, RawFence, Side, Then, kernel::Binding},
+    driver::{Advice, Command, DriverFence, Side, Then, kernel::Binding},
 };
 
 /// The arguments that every enqueue call shares.
@@ -91,7 +92,7 @@ impl OpenCl {
         queue: cl_command_queue,
         command: Command<'_>,
         then: Then,
-    ) -> Result<Option<RawFence>> {
+    ) -> Result<Option<Arc<dyn DriverFence>>> {
         let attached = self.attached.among(places(command));
         let blocks = attached.is_empty() && self.read_should_block(command, then);
         let by_marker = then == Then::Wait && self.info.quirks.finish_skips_flushed;
@@ -115,9 +116,7 @@ impl OpenCl {
             let event = owned!(made, clReleaseEvent);
             cl!(clFlush(queue))?;
             match then {
-                Then::Fence { timed } => {
-                    Ok(Some(RawFence { handle: event.into_raw(), value: 0, timed }))
-                }
+                Then::Fence { .. } => Ok(Some(Arc::new(Event(event)))),
                 _ => cl!(clWaitForEvents(1, &made)).map(|()| None),
             }
         }
@@ -147,7 +146,7 @@ impl OpenCl {
             match command {
                 Command::Marker => Ok(()),
                 Command::Await(fence) => {
-                    let after = Some(fence.handle as cl_event);
+                    let after = Some(fence.downcast::<Event>().0.raw());
                     enqueue!(Enqueue { after, ..to }, clEnqueueBarrierWithWaitList())
                 }
                 Command::Helper { kernel, memory, values, groups } => {

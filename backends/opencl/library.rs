@@ -80,11 +80,6 @@ impl Owned {
     pub(super) fn raw(&self) -> *mut c_void {
         self.0 as *mut c_void
     }
-
-    /// Hands the reference to the caller.
-    pub(super) fn into_raw(self) -> usize {
-        std::mem::ManuallyDrop::new(self).0
-    }
 }
 
 impl Drop for Owned {

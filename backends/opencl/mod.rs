@@ -6,6 +6,7 @@ mod buffer;
 mod command;
 mod confine;
 mod discover;
+mod event;
 mod extensions;
 mod external;
 mod helpers;
@@ -20,7 +21,6 @@ mod query;
 use std::{
     ptr,
     sync::{Arc, OnceLock},
-    time::Duration,
 };
 
 use cl3::ext::*;
@@ -35,7 +35,7 @@ use crate::{
     backends::signals,
     base::{Memory, Mutex, Place},
     cpu::pages,
-    driver::{Command, DeviceInfo, Driver, MapMode, RawFence, RawStream, Then},
+    driver::{Command, DeviceInfo, Driver, DriverFence, KeepAlive, MapMode, RawStream, Then},
 };
 
 pub(crate) struct OpenCl {
@@ -164,20 +164,15 @@ unsafe impl Driver for OpenCl {
         .map_err(library::exhaustion)
     }
 
-    unsafe fn import(&self, address: usize, len: usize) -> Result<Memory> {
-        // SAFETY: the caller's conditions are the same.
+    unsafe fn import(&self, address: usize, len: usize, is_alias: bool) -> Result<Memory> {
+        // SAFETY: the caller keeps the range alive for longer than the result.
         unsafe {
             match self.extensions.clImportMemoryARM {
-                Some(_) => self.import_by_arm(address, len).map_err(library::exhaustion),
-                None => self.alias(address, len),
+                Some(_) if !is_alias => self.import_by_arm(address, len),
+                _ => buffer::create(self.context()?, self.import_flags(), len, address),
             }
         }
-    }
-
-    unsafe fn alias(&self, address: usize, len: usize) -> Result<Memory> {
-        // SAFETY: the caller keeps the range alive for longer than the result.
-        unsafe { buffer::create(self.context()?, self.import_flags(), len, address) }
-            .map_err(library::exhaustion)
+        .map_err(library::exhaustion)
     }
 
     #[cfg(unix)]
@@ -186,13 +181,9 @@ unsafe impl Driver for OpenCl {
         unsafe { self.attach_buffer(export) }
     }
 
-    fn create_stream(&self, timed: bool) -> Result<RawStream> {
-        Ok(RawStream(self.context()?.queue(timed)?.into_raw()))
-    }
-
-    unsafe fn release_stream(&self, stream: RawStream) {
-        // SAFETY: the caller gives up a live queue.
-        _ = unsafe { cl!(clReleaseCommandQueue(stream.0 as _)) };
+    fn create_stream(&self, timed: bool) -> Result<(RawStream, KeepAlive)> {
+        let queue = self.context()?.queue(timed)?;
+        Ok((RawStream(queue.raw() as usize), Arc::new(queue)))
     }
 
     unsafe fn submit(
@@ -200,48 +191,13 @@ unsafe impl Driver for OpenCl {
         stream: RawStream,
         command: Command<'_>,
         then: Then,
-    ) -> Result<Option<RawFence>> {
+    ) -> Result<Option<Arc<dyn DriverFence>>> {
         // SAFETY: the caller's conditions are the same.
         unsafe { self.enqueue(stream.0 as _, command, then) }
     }
 
-    unsafe fn poll(&self, fence: RawFence) -> Result<bool> {
-        let mut status: cl_int = 0;
-        let (name, value) = (CL_EVENT_COMMAND_EXECUTION_STATUS, (&raw mut status).cast());
-        // SAFETY: the caller's event is live, and a status has four bytes.
-        unsafe { cl!(clGetEventInfo(fence.handle as _, name, 4, value, ptr::null_mut())) }?;
-        if status > CL_COMPLETE {
-            return Ok(false);
-        }
-        // SAFETY: the caller's event is live. Only a wait synchronises, and it reports a failure.
-        unsafe { self.wait(fence) }.map(|()| true)
-    }
-
-    unsafe fn wait(&self, fence: RawFence) -> Result<()> {
-        // SAFETY: the caller's event is live.
-        unsafe { cl!(clWaitForEvents(1, &(fence.handle as cl_event))) }
-    }
-
     fn ends_work(&self, cause: &crate::DriverCode) -> bool {
         library::ends_work(cause.code, self.info.quirks.faults_as_exhaustion)
-    }
-
-    unsafe fn elapsed(&self, from: RawFence, to: RawFence) -> Result<Duration> {
-        let end = |fence: RawFence| {
-            let mut nanos = 0u64;
-            let (name, value) = (CL_PROFILING_COMMAND_END, (&raw mut nanos).cast());
-            // SAFETY: the caller's events are live, and a time has eight bytes.
-            unsafe {
-                cl!(clGetEventProfilingInfo(fence.handle as _, name, 8, value, ptr::null_mut()))
-            }
-            .map(|()| nanos)
-        };
-        Ok(Duration::from_nanos(end(to)?.saturating_sub(end(from)?)))
-    }
-
-    unsafe fn release_fence(&self, fence: RawFence) {
-        // SAFETY: the caller gives up a live event.
-        _ = unsafe { cl!(clReleaseEvent(fence.handle as _)) };
     }
 
     unsafe fn map(&self, stream: RawStream, at: Place, len: usize, mode: MapMode) -> Result<usize> {

@@ -1,22 +1,21 @@
 //! An open device, and the points on its queues.
 
-use std::time::Duration;
+use std::{collections::VecDeque, time::Duration};
 
 use ash::vk;
 use once_cell::sync::OnceCell;
 
 use super::{
     adapter::Adapter,
+    fence::Query,
     library::Named,
     memory::{Buffer, Usage},
     queue::{MAX_QUEUES, Queue},
     shader::CopyShader,
-    timestamps::Timestamps,
 };
 use crate::{
     Kind, Result,
     base::{Backoff, Mutex},
-    driver::RawFence,
 };
 
 /// A card's driver may sleep in its wait, and waking takes longer than a short submission does.
@@ -28,29 +27,18 @@ pub(crate) struct Context {
     pub(crate) device: ash::Device,
     pub(super) queues: Vec<Queue>,
     pub(super) usage: Mutex<Usage>,
-    pub(super) timestamps: Mutex<Timestamps>,
+    /// Those with no fence, each with the point after which the device no longer writes it.
+    pub(super) free_queries: Mutex<VecDeque<(Query, Point)>>,
     pub(super) shader: OnceCell<CopyShader>,
     byte_table: OnceCell<Buffer>,
 }
 
 /// A submission: the index of its queue, and the value that it gives that queue's semaphore.
 /// The value 0 is reached from the start.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Point {
     pub(super) queue: usize,
     pub(super) value: u64,
-}
-
-impl Point {
-    pub(super) fn fence(self, timed: bool) -> RawFence {
-        RawFence { handle: self.queue, value: self.value, timed }
-    }
-}
-
-impl From<RawFence> for Point {
-    fn from(fence: RawFence) -> Self {
-        Self { queue: fence.handle, value: fence.value }
-    }
 }
 
 impl Context {
@@ -78,8 +66,16 @@ impl Context {
                 (0..adapter.queues).map(|index| Queue::new(&device, adapter.family, index));
             queues.collect::<Result<_>>().inspect_err(|_| device.destroy_device(None))?
         };
-        let (usage, timestamps, shader, byte_table) = Default::default();
-        Ok(Self { adapter: adapter.clone(), device, queues, usage, timestamps, shader, byte_table })
+        let (usage, free_queries, shader, byte_table) = Default::default();
+        Ok(Self {
+            adapter: adapter.clone(),
+            device,
+            queues,
+            usage,
+            free_queries,
+            shader,
+            byte_table,
+        })
     }
 
     /// A buffer whose byte `n` is `n`. Vulkan fills only whole words, so the ends of a fill are

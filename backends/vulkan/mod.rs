@@ -5,6 +5,7 @@
 mod adapter;
 mod context;
 mod discover;
+mod fence;
 mod library;
 mod memory;
 #[cfg(feature = "testing")]
@@ -17,9 +18,8 @@ mod shader;
 mod shared;
 mod step;
 mod stream;
-mod timestamps;
 
-use std::time::Duration;
+use std::sync::Arc;
 
 use adapter::Adapter;
 use ash::vk;
@@ -34,7 +34,9 @@ use stream::Stream;
 use crate::{
     DriverCode, Error, Kind, Result,
     base::{Memory, Mutex, Place},
-    driver::{Command, DeviceInfo, Driver, RawFence, RawStream, Then, kernel::Compiler},
+    driver::{
+        Command, DeviceInfo, Driver, DriverFence, KeepAlive, RawStream, Then, kernel::Compiler,
+    },
 };
 
 pub(crate) struct Vulkan {
@@ -70,7 +72,7 @@ unsafe impl Driver for Vulkan {
         Buffer::new(self.context()?, kind, len).map(Buffer::into_memory)
     }
 
-    unsafe fn import(&self, address: usize, len: usize) -> Result<Memory> {
+    unsafe fn import(&self, address: usize, len: usize, _: bool) -> Result<Memory> {
         // SAFETY: the caller keeps the range alive for longer than the result.
         unsafe { Buffer::import(self.context()?, address, len) }.map(Buffer::into_memory)
     }
@@ -86,14 +88,9 @@ unsafe impl Driver for Vulkan {
         unsafe { shared::attach(self.context()?, kind, export) }.map(Buffer::into_memory)
     }
 
-    fn create_stream(&self, _timed: bool) -> Result<RawStream> {
-        let stream = Box::new(Mutex::new(Stream::new(self.context()?)));
-        Ok(RawStream(Box::into_raw(stream) as usize))
-    }
-
-    unsafe fn release_stream(&self, stream: RawStream) {
-        // SAFETY: `create_stream` made the box, and the caller gives it up.
-        drop(unsafe { Box::from_raw(stream.0 as *mut Mutex<Stream>) });
+    fn create_stream(&self, _timed: bool) -> Result<(RawStream, KeepAlive)> {
+        let stream = Arc::new(Mutex::new(Stream::new(self.context()?)));
+        Ok((RawStream(Arc::as_ptr(&stream) as usize), stream))
     }
 
     unsafe fn submit(
@@ -101,38 +98,19 @@ unsafe impl Driver for Vulkan {
         stream: RawStream,
         command: Command<'_>,
         then: Then,
-    ) -> Result<Option<RawFence>> {
+    ) -> Result<Option<Arc<dyn DriverFence>>> {
         // SAFETY: the caller's conditions, by which the stream is live too.
         let fence = unsafe { (*(stream.0 as *const Mutex<Stream>)).lock().call(command, then) }?;
         match fence {
-            Some(end) if then == Then::Wait => self.context()?.wait(end.into()).map(|()| None),
-            fence => Ok(fence),
+            Some(end) if then == Then::Wait => end.wait().map(|()| None),
+            fence => Ok(fence.map(|fence| Arc::new(fence) as _)),
         }
-    }
-
-    unsafe fn poll(&self, fence: RawFence) -> Result<bool> {
-        self.context()?.poll(fence.into())
-    }
-
-    unsafe fn wait(&self, fence: RawFence) -> Result<()> {
-        self.context()?.wait(fence.into())
     }
 
     fn ends_work(&self, cause: &DriverCode) -> bool {
         cause.code == vk::Result::ERROR_DEVICE_LOST.as_raw()
     }
 
-    unsafe fn elapsed(&self, from: RawFence, to: RawFence) -> Result<Duration> {
-        self.context()?.time_between([from.into(), to.into()])
-    }
-
-    unsafe fn release_fence(&self, fence: RawFence) {
-        if let Some(context) = self.context.get().filter(|_| fence.timed) {
-            context.release_timestamp(fence.into());
-        }
-    }
-
-    #[inline]
     unsafe fn aperture(&self, at: Place) -> Option<usize> {
         // SAFETY: the caller's place is live.
         Some(unsafe { Buffer::at(at) }.0.aperture()? + at.offset)

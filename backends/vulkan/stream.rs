@@ -7,17 +7,17 @@ use ash::vk;
 use super::{
     Context,
     context::Point,
+    fence::{Fence, Query},
     library::Named,
     memory::Buffer,
     queue::MAX_QUEUES,
     shader::{MAX_REGION, MAX_REGIONS, MAX_ROWS, MIN_BYTES, MIN_REGIONS, Runs},
     step::{self, Regions, Span, Step},
-    timestamps::Query,
 };
 use crate::{
     Advice, Error, Result,
     base::Place,
-    driver::{Command, RawFence, Then},
+    driver::{Command, Then},
     layout::Strip,
 };
 
@@ -62,18 +62,19 @@ impl Stream {
         &mut self,
         command: Command<'_>,
         then: Then,
-    ) -> Result<Option<RawFence>> {
+    ) -> Result<Option<Fence>> {
         self.accepted = self.steps.len();
-        let context = self.context;
         // SAFETY: the caller's conditions.
         let outcome = unsafe { self.add(command) }.and_then(|()| match then {
             Then::More => Ok(None),
             Then::Return if self.steps.is_empty() => Ok(None),
             Then::Return => self.submit(None).map(|_| None),
-            Then::Fence { timed: true } if context.adapter.timestamp_bits > 0 => {
-                Ok(Some(context.timed(|query| self.submit(Some(query)))?.fence(true)))
+            Then::Fence { .. } | Then::Wait => {
+                let mut fence = Fence::new(self.context, then == Then::Fence { timed: true })?;
+                fence.point =
+                    if fence.query.is_some() { self.submit(fence.query) } else { self.end() }?;
+                Ok(Some(fence))
             }
-            Then::Fence { .. } | Then::Wait => Ok(Some(self.end()?.fence(false))),
         });
         outcome.inspect_err(|_| self.steps.truncate(self.accepted))
     }
@@ -84,7 +85,7 @@ impl Stream {
         unsafe {
             match command {
                 Command::Await(fence) => {
-                    let Point { queue, value } = fence.into();
+                    let Point { queue, value } = fence.downcast::<Fence>().point;
                     self.after[queue] = self.after[queue].max(value);
                     Ok(())
                 }

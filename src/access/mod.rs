@@ -11,7 +11,7 @@ mod spoiled;
 mod state;
 mod tracker;
 
-pub(crate) use allocation::{Allocation, MapShare};
+pub(crate) use allocation::{Allocation, Exposure, MapShare};
 pub(crate) use gate::{Access, Claim, Claims, Loan, Zero};
 pub(crate) use piece::Piece;
 

@@ -8,7 +8,7 @@ use std::{
 use super::{Access, Allocation, Claim};
 use crate::{
     Domain, Error, Result,
-    base::{ALIGNMENT, Memory, Place},
+    base::{ALIGNMENT, Place},
     driver::HostAccess,
 };
 
@@ -80,11 +80,8 @@ impl Piece {
         let (device, info) = (domain.device(), domain.info());
         if len == 0 {
             let nowhere = (Place::new(info.kind, 0), 0, alignment);
-            return Ok(Self {
-                allocation: Allocation::new(domain, None, nowhere, 0..0),
-                offset: 0,
-                len,
-            });
+            let allocation = Arc::new(Allocation::new(domain, None, nowhere, 0..0));
+            return Ok(Self { allocation, offset: 0, len });
         }
         let slack = if info.has_addresses { alignment - ALIGNMENT } else { 0 };
         let Some(size) = len.checked_add(slack).filter(|&size| size <= info.largest_allocation)
@@ -104,17 +101,8 @@ impl Piece {
             stale = 0..0;
         }
 
-        Ok(Self {
-            allocation: Allocation::new(domain, Some(block), (place, capacity, alignment), stale),
-            offset: 0,
-            len,
-        })
-    }
-
-    /// The memory must be of the domain's kind and device, hold `len` initialised bytes, and be
-    /// used by nobody else until it is dropped.
-    pub(crate) unsafe fn adopt(domain: &Domain, memory: Memory, len: usize) -> Self {
-        Self { allocation: Allocation::adopt(domain, memory, len), offset: 0, len }
+        let allocation = Allocation::new(domain, Some(block), (place, capacity, alignment), stale);
+        Ok(Self { allocation: Arc::new(allocation), offset: 0, len })
     }
 
     #[inline]

@@ -92,6 +92,12 @@ impl<T: ?Sized> Unforked<T> {
     }
 }
 
+impl<T: ?Sized> Clone for Unforked<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone(), self.1)
+    }
+}
+
 impl<T: ?Sized> Deref for Unforked<T> {
     type Target = Arc<T>;
 

@@ -45,24 +45,27 @@ impl Stores {
         }
     }
 
+    /// As `copy_from_slice`.
+    #[inline]
+    fn copy_slice(self, dst: &mut [u8], src: &[u8]) {
+        assert_eq!(dst.len(), src.len());
+        // SAFETY: the slices have one length, and one is exclusive.
+        unsafe { self.copy(dst.as_mut_ptr(), src.as_ptr(), src.len()) }
+    }
+
     /// Writes `tile` over and over, starting `phase` bytes into it.
-    pub(crate) unsafe fn repeat(self, dst: *mut u8, len: usize, tile: &[u8], phase: usize) {
-        let (mut done, mut next) = (0, &tile[phase..]);
-        while done < len {
-            let step = next.len().min(len - done);
-            // SAFETY: `step` is within both the tile and the rest of the destination.
-            unsafe { self.copy(dst.add(done), next.as_ptr(), step) };
-            (done, next) = (done + step, tile);
-        }
+    pub(crate) fn repeat(self, dst: &mut [u8], tile: &[u8], phase: usize) {
+        let (first, rest) = dst.split_at_mut(dst.len().min(tile.len() - phase));
+        self.copy_slice(first, &tile[phase..][..first.len()]);
+        rest.chunks_mut(tile.len()).for_each(|it| self.copy_slice(it, &tile[..it.len()]));
+        self.finish();
     }
 }
 
 /// As `copy_from_slice`, but quick wherever the two lie.
 #[inline]
 pub(crate) fn copy_slice(dst: &mut [u8], src: &[u8]) {
-    assert_eq!(dst.len(), src.len());
-    // SAFETY: the slices have one length, and one is exclusive.
-    unsafe { Stores::Cached.copy(dst.as_mut_ptr(), src.as_ptr(), src.len()) }
+    Stores::Cached.copy_slice(dst, src);
 }
 
 /// Starts to bring a line into the cache. Any address will do.

@@ -133,17 +133,17 @@ pub(crate) fn for_each<T: Send>(
 ) {
     let (mut left, each) = (items.size_hint().0, &each);
     let mut pieces = items.map(|item| move || each(item));
-    // SAFETY: the team is a local, which is dropped.
-    let mut team = unsafe { Team::new(left.clamp(1, 1024), Duration::ZERO) };
     let mut backoff = Backoff::alert();
-    while left > 0 {
-        while let Some(piece) = team.has_room().then(|| pieces.next()).flatten() {
-            team.push(piece);
+    Team::scope(left.clamp(1, 1024), |team| {
+        while left > 0 {
+            while let Some(piece) = team.has_room().then(|| pieces.next()).flatten() {
+                team.push(piece);
+            }
+            team.recruit(if team.has_pieces() { left.min(threads) } else { 0 });
+            match (team.help(), team.collect()) {
+                (false, 0) => backoff.wait(),
+                (_, ended) => left -= ended,
+            }
         }
-        team.recruit(if team.has_pieces() { left.min(threads) } else { 0 });
-        match (team.help(), team.collect()) {
-            (false, 0) => backoff.wait(),
-            (_, ended) => left -= ended,
-        }
-    }
+    });
 }

@@ -49,7 +49,14 @@ pub(crate) fn allocate_for_pinning(len: usize) -> Result<Memory> {
     // The advice covers the whole mapping, so that no huge page is split. It may be refused.
     #[cfg(target_os = "linux")]
     let _ = map.advise(memmap2::Advice::DontFork);
-    prefault(&mut map[offset..][..len]);
+    let first = offset - map[offset..].as_ptr().addr() % HUGE_PAGE;
+    copiers::for_each(
+        threads_to_fault(len),
+        map[first..offset + len].chunks_mut(HUGE_PAGE),
+        |page| {
+            page.iter_mut().step_by(4096).for_each(|byte| *byte = 0);
+        },
+    );
     let address = map[offset..].as_mut_ptr() as usize;
     // A child never had the mapping, and may have something else at its address.
     into_memory(Unforked::new(Arc::new(map)), address, len, true)
@@ -110,14 +117,7 @@ pub(crate) fn prefer_huge_pages(address: usize, len: usize) {
     }
 }
 
-/// Faults in fresh memory, whose contents do not matter or are zero, on all cores.
-pub(crate) fn prefault(bytes: &mut [u8]) {
-    // A page or two take less time than starting the threads would.
-    let threads = copiers::threads().min(bytes.len() / (2 * HUGE_PAGE));
-    let lead_in = bytes.as_ptr().align_offset(HUGE_PAGE).min(bytes.len());
-    let (first, rest) = bytes.split_at_mut(lead_in);
-    let huge_pages = rest.chunks_mut(HUGE_PAGE).chain([first]);
-    copiers::for_each(threads, huge_pages, |page| {
-        page.iter_mut().step_by(4096).for_each(|byte| *byte = 0)
-    });
+/// How many threads should fault in `len` bytes. A page or two take less time than starting them.
+pub(crate) fn threads_to_fault(len: usize) -> usize {
+    copiers::threads().min(len / (2 * HUGE_PAGE))
 }

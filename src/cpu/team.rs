@@ -18,7 +18,7 @@ use crate::base::Backoff;
 const YIELD_EVERY: Duration = Duration::from_micros(750);
 
 /// How long a copier waits for the next piece, where more may come.
-pub(crate) const IDLE_LIMIT: Duration = Duration::from_micros(100);
+const IDLE_LIMIT: Duration = Duration::from_micros(100);
 
 /// A part of a job that any thread can do. It must not panic.
 pub(crate) trait Runnable: Send {
@@ -111,12 +111,12 @@ pub(crate) struct Team<P: Runnable> {
 }
 
 impl<P: Runnable> Team<P> {
-    /// Has room for `capacity` unfinished pieces. A copier leaves after `idle_limit` without one.
+    /// Has room for `capacity` unfinished pieces.
     ///
     /// # Safety
     /// The result must not be leaked, because copiers use what the pieces borrow until it drops.
-    pub(crate) unsafe fn new(capacity: usize, idle_limit: Duration) -> Self {
-        Self::with_limits(capacity, idle_limit)
+    pub(crate) unsafe fn new(capacity: usize) -> Self {
+        Self::with_limits(capacity, IDLE_LIMIT)
     }
 
     fn with_limits(capacity: usize, idle_limit: Duration) -> Self {
@@ -130,6 +130,11 @@ impl<P: Runnable> Team<P> {
             copiers: Copiers::get(),
         };
         Self { shared: Arc::new(shared), pushed: 0, finished: 0 }
+    }
+
+    /// Lends `work` a team whose copiers leave as soon as they find no piece.
+    pub(super) fn scope(capacity: usize, work: impl FnOnce(&mut Self)) {
+        work(&mut Self::with_limits(capacity, Duration::ZERO));
     }
 
     /// For pieces that borrow nothing, and that keep coming for a while.

@@ -153,7 +153,8 @@ impl<'a> Ring<'a> {
             && !imports.iter().any(|(known, _)| Arc::ptr_eq(known, connection))
         {
             // SAFETY: the import is stored beside the memory, and dropped before it.
-            let import = unsafe { connection.driver().import(self.place.address(), self.len) };
+            let import =
+                unsafe { connection.driver().import(self.place.address(), self.len, false) };
             imports.push((connection.clone(), connection.watch(import).ok()));
         }
     }

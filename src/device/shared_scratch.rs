@@ -9,14 +9,14 @@ use std::sync::Arc;
 use super::{Device, pool::Lease};
 use crate::{
     Error, Result,
-    base::{Mutex, PerProcess, Place},
+    base::{Mutex, PerProcess},
     cpu::HUGE_PAGE,
 };
 
 /// One allocation. It must outlive the work on it, at which the two devices take turns.
 pub(crate) struct SharedScratch {
     views: [Lease; 2],
-    pub(crate) len: usize,
+    len: usize,
 }
 
 static IDLE: PerProcess<Mutex<Vec<SharedScratch>>> = PerProcess::new();
@@ -70,18 +70,14 @@ impl SharedScratch {
         let second = importer.attach(0, &export)?;
         let view = |role: usize, memory| {
             let counted = if role == payer { export.description.size } else { 0 };
-            roles[role].plain_scratch.adopt(memory, counted)
+            roles[role].plain_scratch.adopt(memory, len, counted)
         };
         Ok(Self { views: [view(0, first)?, view(1, second)?], len })
     }
 
-    fn view(&self, device: &Device) -> Option<&Lease> {
+    /// The buffer as one of its two devices sees it.
+    pub(crate) fn view(&self, device: &Device) -> Option<&Lease> {
         self.views.iter().find(|view| Arc::ptr_eq(&view.pool, &device.plain_scratch))
-    }
-
-    /// Its start, for one of its two devices.
-    pub(crate) fn place(&self, device: &Device) -> Place {
-        self.view(device).expect("the buffer was taken for this device").place()
     }
 
     /// Keeps it for the next copy, unless a limit has been lowered meanwhile. Its work has ended.

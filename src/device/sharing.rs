@@ -49,8 +49,8 @@ impl Device {
         let allocate = || {
             pool.check_room_for(len)?;
             let (memory, export) = self.export(slot, len)?;
-            let zeroed = memory.zeroed;
-            Ok((pool.adopt(memory, export.description.size)?, export, zeroed))
+            let (zeroed, size) = (memory.zeroed, export.description.size);
+            Ok((pool.adopt(memory, size, size)?, export, zeroed))
         };
         match allocate() {
             Err(Error::OutOfMemory { .. }) => self.make_room(pool, len, allocate),

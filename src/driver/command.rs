@@ -1,7 +1,7 @@
 //! The work that a stream takes.
 #![forbid(unsafe_code)]
 
-use super::{RawFence, kernel::Call};
+use super::{DriverFence, kernel::Call};
 use crate::{base::Place, layout::Strip};
 
 /// One end of the link.
@@ -54,7 +54,7 @@ pub(crate) enum Command<'a> {
     /// Nothing, for the sake of its [`Then`].
     Marker,
     /// Holds back later commands until a fence of this driver is reached.
-    Await(RawFence),
+    Await(&'a dyn DriverFence),
     Copy {
         dst: Place,
         src: Place,

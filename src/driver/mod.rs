@@ -8,7 +8,7 @@ pub(crate) mod kernel;
 mod quirks;
 mod sharing;
 
-use std::{any::Any, time::Duration};
+use std::{any::Any, sync::Arc, time::Duration};
 
 pub use command::{Advice, Side};
 pub(crate) use command::{Command, Helper, Then};
@@ -25,13 +25,31 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct RawStream(pub(crate) usize);
 
-/// A point in a stream: an event, or a timeline semaphore and the value that it will reach.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct RawFence {
-    pub(crate) handle: usize,
-    /// 0 for an event.
-    pub(crate) value: u64,
-    pub(crate) timed: bool,
+/// Something that must outlive submitted work. Dropping the last clone releases it.
+pub(crate) type KeepAlive = Arc<dyn Any + Send + Sync>;
+
+/// A point in a stream: an event, or a timeline semaphore and the value that it will reach. It
+/// keeps the promises of its [`Driver`].
+pub(crate) trait DriverFence: Send + Sync {
+    /// The backend's own type, behind any wrapper.
+    fn backend(&self) -> &dyn Any;
+
+    /// Whether it was reached. `true` is a synchronisation point.
+    fn poll(&self) -> Result<bool>;
+
+    fn wait(&self) -> Result<()>;
+
+    /// The time from `earlier`. It fails unless both are timed and reached.
+    fn since(&self, _earlier: &dyn DriverFence) -> Result<Duration> {
+        lacking("clock")
+    }
+}
+
+impl dyn DriverFence + '_ {
+    #[allow(dead_code, reason = "the host has no fences")]
+    pub(crate) fn downcast<F: 'static>(&self) -> &F {
+        self.backend().downcast_ref().expect("a backend is given only its own fences")
+    }
 }
 
 /// What a driver's map will be used for.
@@ -56,8 +74,8 @@ fn lacking<T>(what: &str) -> Result<T> {
 
 /// One device of one API. It translates calls and error codes, and trusts its arguments.
 ///
-/// Every `unsafe` method requires that the streams and fences are live ones of this driver, and
-/// that each place is live for the length given, with no conflicting access, until the work ends.
+/// Every `unsafe` method requires that the streams and fences are this driver's, and that each stream
+/// and place is live, with no conflicting access to the bytes named, until the work ends.
 ///
 /// # Safety
 ///
@@ -68,8 +86,8 @@ fn lacking<T>(what: &str) -> Result<T> {
 ///    no other, and is valid until its owner is dropped. It holds zeros if it says so.
 /// 3. A stream runs its commands in order. Each touches only the bytes that it names, and a command
 ///    that succeeds has written all of its destination.
-/// 4. When `submit` with [`Then::Wait`] or `wait` succeeds, or `poll` gives `true`, all earlier
-///    commands of that stream have ended, and the host and other streams see what they wrote.
+/// 4. When `submit` with [`Then::Wait`] or a fence's `wait` succeeds, or its `poll` gives `true`, all
+///    earlier commands of that stream have ended, and the host and other streams see what they wrote.
 /// 5. `ends_work` is `true` only if the device will touch no memory again for that work.
 /// 6. An address from `map` is valid for the length given, until its [`Command::Unmap`].
 ///    One from `aperture` is valid as long as its memory, and later commands see what is stored there.
@@ -89,15 +107,10 @@ pub(crate) unsafe trait Driver: Send + Sync {
     /// `len` is neither zero nor past the kind's largest allocation.
     fn allocate(&self, kind: Kind, len: usize) -> Result<Memory>;
 
-    /// Lets the device use host memory, which must outlive the result.
-    unsafe fn import(&self, _address: usize, _len: usize) -> Result<Memory> {
+    /// Lets the device use host memory, which must outlive the result. If that `is_alias` of this
+    /// driver's own pinned memory, the result takes every command.
+    unsafe fn import(&self, _address: usize, _len: usize, _is_alias: bool) -> Result<Memory> {
         lacking("import of host memory")
-    }
-
-    /// As [`Driver::import`], for this driver's own pinned memory. The result takes every command.
-    unsafe fn alias(&self, address: usize, len: usize) -> Result<Memory> {
-        // SAFETY: the caller's condition is the same.
-        unsafe { self.import(address, len) }
     }
 
     /// An allocation of its own, of a kind that [`exports`](KindInfo::exports). It is as from
@@ -115,11 +128,10 @@ pub(crate) unsafe trait Driver: Send + Sync {
         lacking("shared memory")
     }
 
-    fn create_stream(&self, _timed: bool) -> Result<RawStream> {
+    /// A new stream, and its owner.
+    fn create_stream(&self, _timed: bool) -> Result<(RawStream, KeepAlive)> {
         lacking("streams")
     }
-
-    unsafe fn release_stream(&self, _stream: RawStream) {}
 
     /// Starts `command`. There is a fence exactly when `then` asks for one.
     unsafe fn submit(
@@ -127,30 +139,14 @@ pub(crate) unsafe trait Driver: Send + Sync {
         _stream: RawStream,
         _command: Command<'_>,
         _then: Then,
-    ) -> Result<Option<RawFence>> {
+    ) -> Result<Option<Arc<dyn DriverFence>>> {
         lacking("streams")
-    }
-
-    /// Whether the fence was reached. `true` is a synchronisation point.
-    unsafe fn poll(&self, _fence: RawFence) -> Result<bool> {
-        lacking("fences")
-    }
-
-    unsafe fn wait(&self, _fence: RawFence) -> Result<()> {
-        lacking("fences")
     }
 
     /// Whether this error from a wait or a poll means that the work is over. If not, it may go on.
     fn ends_work(&self, _cause: &DriverCode) -> bool {
         false
     }
-
-    /// The time between two timed fences that were both reached.
-    unsafe fn elapsed(&self, _from: RawFence, _to: RawFence) -> Result<Duration> {
-        lacking("fences")
-    }
-
-    unsafe fn release_fence(&self, _fence: RawFence) {}
 
     /// Maps [`HostAccess::Mappable`] memory, and returns its address once it is there.
     unsafe fn map(&self, _stream: RawStream, _at: Place, _len: usize, _: MapMode) -> Result<usize> {

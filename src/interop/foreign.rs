@@ -1,17 +1,16 @@
 //! Memory that somebody else allocated, with the proof that a handle may use it.
 
-use std::{
-    any::{Any, TypeId},
-    sync::atomic::Ordering,
-};
+use std::any::{Any, TypeId};
 
 use scopeguard::guard;
 
 use super::ReadOnly;
 use crate::{
     Domain, Error, MemoryHandle, Result,
-    access::Piece,
+    access::{Exposure, Piece},
     base::{ALIGNMENT, Memory, Place},
+    driver::Command,
+    schedule::Recorder,
 };
 
 /// Keeps an owner at one address, because its bytes may lie within it. A `Box` would not do: moving
@@ -24,16 +23,14 @@ pub(super) struct Foreign {
     domain: Domain,
     memory: Memory,
     len: usize,
-    /// Other processes may see the bytes, so this one's exit waits for queued writes.
-    pub(super) is_external: bool,
-    may_be_aliased: bool,
+    pub(super) exposure: Exposure,
 }
 
 impl Foreign {
     /// The memory must be as [`Foreign`] says.
     #[cfg(feature = "opencl")]
     pub(super) unsafe fn new(domain: Domain, memory: Memory, len: usize) -> Self {
-        Self { domain, memory, len, is_external: false, may_be_aliased: false }
+        Self { domain, memory, len, exposure: Exposure::Private }
     }
 
     /// The bytes at `address` must be as [`Foreign`] says.
@@ -52,7 +49,7 @@ impl Foreign {
         owner: Box<dyn Any + Send + Sync>,
     ) -> Self {
         let memory = Memory { place: Place::new(domain.kind(), address), zeroed: false, owner };
-        Self { domain, memory, len, is_external: false, may_be_aliased: false }
+        Self { domain, memory, len, exposure: Exposure::Private }
     }
 
     /// The bytes are borrowed exclusively from an owner that nobody can reach or move afterwards.
@@ -62,11 +59,8 @@ impl Foreign {
         let mut owner: Fixed<_> = vec![owner];
         let bytes = owner[0].as_mut();
         let range = (bytes.as_mut_ptr() as usize, bytes.len());
-        Self {
-            is_external: !is_private,
-            may_be_aliased: !is_private,
-            ..Self::of_range(Domain::host(), range, Box::new(owner))
-        }
+        let exposure = if is_private { Exposure::Private } else { Exposure::Aliased };
+        Self { exposure, ..Self::of_range(Domain::host(), range, Box::new(owner)) }
     }
 
     /// Undoes [`Foreign::of_owner`].
@@ -88,10 +82,9 @@ impl Foreign {
         let (place, skew) = (self.memory.place, self.memory.place.base % ALIGNMENT);
         self.memory.place = Place { base: place.base - skew, ..place }.add(skew);
         // SAFETY: each constructor makes sure of what `Foreign` says.
-        let piece = unsafe { Piece::adopt(&self.domain, self.memory, self.len) };
-        piece.allocation.is_external.store(self.is_external, Ordering::Relaxed);
-        piece.allocation.may_be_aliased.store(self.may_be_aliased, Ordering::Relaxed);
-        MemoryHandle::from_piece(piece)
+        MemoryHandle::from_piece(unsafe {
+            Piece::adopt(&self.domain, self.memory, self.len, self.exposure)
+        })
     }
 
     /// Makes host memory into memory of `domain` in place, or gives it back and says why not.
@@ -103,7 +96,9 @@ impl Foreign {
                 device.connection.check().and_then(|()| check_import(domain, address, len))?;
                 device.releases().keep_pace();
                 // SAFETY: `registered` drops the driver's memory before the host's.
-                device.connection.watch(unsafe { device.connection.driver().import(address, len) })
+                device
+                    .connection
+                    .watch(unsafe { device.connection.driver().import(address, len, false) })
             };
             let imported = match import() {
                 Ok(imported) => imported,
@@ -115,8 +110,9 @@ impl Foreign {
                     (domain.device(), domain.device().releases().in_driver.lock());
                 if !domain.info().has_addresses {
                     // Only a map obliges the driver to put what it wrote into the owner's bytes.
+                    let publish = Command::Publish { at: place, len };
                     // SAFETY: the buffer is live, and all work on it has ended.
-                    _ = unsafe { device.connection.publish(place, len) };
+                    _ = Recorder::run(&device.connection, |it| unsafe { it.submit(publish, true) });
                 }
                 drop((imported, in_driver));
                 std::mem::forget(device.connection.is_abandoned().then_some(host));

@@ -3,6 +3,7 @@
 use super::foreign::Foreign;
 use crate::{
     Domain, Error, MemoryHandle, Result,
+    access::Exposure,
     base::ALIGNMENT,
     driver::{HostAccess, RamCopies},
 };
@@ -62,7 +63,9 @@ impl MemoryHandle {
             // SAFETY: the caller's conditions.
             let mut memory = unsafe { Foreign::at(domain, address, len, owner) };
             // It may be a file's map, or be shared with another process.
-            memory.is_external = domain.info().host == HostAccess::Resident;
+            if domain.info().host == HostAccess::Resident {
+                memory.exposure = Exposure::External;
+            }
             Ok(memory.into_handle())
         };
         adopt().map_err(|error| domain.with_site("from_raw", error))

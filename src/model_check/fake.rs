@@ -7,7 +7,9 @@ use shuttle::rand::{Rng, thread_rng};
 use crate::{
     DriverCode, Error, Kind, Result,
     base::{Condvar, Memory, Mutex, Place, sync::MutexGuard},
-    driver::{Command, DeviceInfo, Driver, HostAccess, KindInfo, RawFence, RawStream, Then},
+    driver::{
+        Command, DeviceInfo, Driver, DriverFence, HostAccess, KeepAlive, KindInfo, RawStream, Then,
+    },
 };
 
 const STALE: u8 = 0xEE;
@@ -45,8 +47,15 @@ struct Stream {
     done: usize,
 }
 
+/// As on a timeline semaphore: a stream, and the number of its steps that must be done.
+#[derive(Clone, Copy)]
+struct Point {
+    stream: usize,
+    steps: usize,
+}
+
 enum Step {
-    Await(RawFence),
+    Await(Point),
     Copy { dst: Place, src: Place, len: usize },
     Set { dst: Place, len: usize, byte: u8 },
 }
@@ -63,9 +72,8 @@ impl Step {
 }
 
 impl State {
-    /// A fence is like a timeline semaphore: a stream, and the number of its steps that must be done.
-    fn is_reached(&self, fence: RawFence) -> bool {
-        self.streams[fence.handle].done as u64 >= fence.value
+    fn is_reached(&self, point: Point) -> bool {
+        self.streams[point.stream].done >= point.steps
     }
 
     /// The step that a real device could be running on this stream now.
@@ -76,7 +84,7 @@ impl State {
     fn run_until(&mut self, stream: usize, steps: usize) {
         while self.streams[stream].done < steps {
             if let Some(&Step::Await(fence)) = self.streams[stream].steps.front() {
-                self.run_until(fence.handle, fence.value.try_into().unwrap());
+                self.run_until(fence.stream, fence.steps);
             }
             let step = self.streams[stream].steps.pop_front().unwrap();
             self.inspect(stream, &step);
@@ -186,6 +194,29 @@ impl Drop for Owner {
     }
 }
 
+struct Fence(Fake, Point);
+
+impl DriverFence for Fence {
+    fn backend(&self) -> &dyn std::any::Any {
+        self
+    }
+
+    fn poll(&self) -> Result<bool> {
+        Ok(self.0.enter()?.is_reached(self.1))
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.0.enter()?.run_until(self.1.stream, self.1.steps);
+        Ok(())
+    }
+}
+
+impl Drop for Fence {
+    fn drop(&mut self) {
+        drop(self.0.release());
+    }
+}
+
 // SAFETY: the steps of a stream run in order, and blocks are never freed.
 unsafe impl Driver for Fake {
     fn info(&self) -> &DeviceInfo {
@@ -205,18 +236,18 @@ unsafe impl Driver for Fake {
         Ok(Memory { place: Place::new(kind, start), zeroed: false, owner })
     }
 
-    fn create_stream(&self, _timed: bool) -> Result<RawStream> {
+    fn create_stream(&self, _timed: bool) -> Result<(RawStream, KeepAlive)> {
         let mut state = self.enter()?;
         state.outstanding += 1;
         state.streams.push(Stream::default());
-        Ok(RawStream(state.streams.len() - 1))
-    }
-
-    unsafe fn release_stream(&self, RawStream(stream): RawStream) {
-        let mut state = self.release();
-        if !state.lost && !state.streams[stream].steps.is_empty() {
-            state.faults.push("a stream was released with work on it");
-        }
+        let stream = state.streams.len() - 1;
+        let owner = scopeguard::guard(self.clone(), move |fake| {
+            let mut state = fake.release();
+            if !state.lost && !state.streams[stream].steps.is_empty() {
+                state.faults.push("a stream was released with work on it");
+            }
+        });
+        Ok((RawStream(stream), Arc::new(owner)))
     }
 
     unsafe fn submit(
@@ -224,11 +255,11 @@ unsafe impl Driver for Fake {
         RawStream(stream): RawStream,
         command: Command<'_>,
         then: Then,
-    ) -> Result<Option<RawFence>> {
+    ) -> Result<Option<Arc<dyn DriverFence>>> {
         let mut state = self.enter()?;
         state.streams[stream].steps.extend(match command {
             Command::Marker => None,
-            Command::Await(fence) => Some(Step::Await(fence)),
+            Command::Await(fence) => Some(Step::Await(fence.downcast::<Fence>().1)),
             Command::Copy { dst, src, len } => Some(Step::Copy { dst, src, len }),
             Command::Fill { dst, len, pattern } => Some(Step::Set { dst, len, byte: pattern[0] }),
             _ => return Err(Error::unsupported("the fake lacks this command")),
@@ -242,28 +273,15 @@ unsafe impl Driver for Fake {
                 self.enter()?.run_until(stream, end);
                 Ok(None)
             }
-            Then::Fence { timed } => {
+            Then::Fence { .. } => {
                 state.outstanding += 1;
-                Ok(Some(RawFence { handle: stream, value: end as u64, timed }))
+                Ok(Some(Arc::new(Fence(self.clone(), Point { stream, steps: end }))))
             }
         }
     }
 
-    unsafe fn poll(&self, fence: RawFence) -> Result<bool> {
-        Ok(self.enter()?.is_reached(fence))
-    }
-
-    unsafe fn wait(&self, fence: RawFence) -> Result<()> {
-        self.enter()?.run_until(fence.handle, fence.value.try_into().unwrap());
-        Ok(())
-    }
-
     fn ends_work(&self, _: &DriverCode) -> bool {
         true
-    }
-
-    unsafe fn release_fence(&self, _: RawFence) {
-        drop(self.release());
     }
 
     fn copies(&self, _: Kind, _: Kind) -> bool {

@@ -1,8 +1,10 @@
 //! Copies and fills by the host's own cores. Every region here is resident.
 
+use std::slice;
+
 use super::region::{Region, RegionCopy};
 use crate::{
-    cpu::{HUGE_PAGE, Stores, bytes, copiers},
+    cpu::{HUGE_PAGE, Stores, bytes, copiers, pages},
     device::Tuning,
     layout::{Layout, Strip},
 };
@@ -36,11 +38,10 @@ pub(super) fn copy_piece(copy: &RegionCopy<'_>, stores: Stores) {
     stores.finish();
 }
 
-/// Copies all of `src` to the start of `dst`, on this thread.
+/// Copies all of the source to the start of the destination, on this thread.
 #[inline]
-pub(super) fn copy_run([dst, src]: [Region<'_>; 2]) {
-    // SAFETY: both regions hold that many bytes.
-    unsafe { Stores::Cached.copy(dst.slice(0..src.len()).pointer(), src.pointer(), src.len()) };
+pub(super) fn copy_run(ends: [Region<'_>; 2]) {
+    copy_piece(&RegionCopy::run(ends, ends[1].len()), Stores::Cached);
 }
 
 /// Copies on as many threads as that is worth.
@@ -82,13 +83,21 @@ pub(super) fn copy_in_parallel(copy: &RegionCopy<'_>, stores: Stores, tuning: &T
 #[inline]
 pub(super) fn fill_piece(dst: Region<'_>, pattern: &[u8]) {
     // SAFETY: the region is the operation's to write.
-    bytes::fill(unsafe { std::slice::from_raw_parts_mut(dst.pointer(), dst.len()) }, pattern);
+    bytes::fill(unsafe { slice::from_raw_parts_mut(dst.pointer(), dst.len()) }, pattern);
 }
 
 /// Faults in a region that is about to be overwritten. A fault inside a system call would lock the
 /// process's whole memory map, and so hold up every allocation.
 pub(super) fn touch(dst: Region<'_>) {
     (0..dst.len()).step_by(4096).for_each(|at| fill_piece(dst.slice(at..at + 1), &[0]));
+}
+
+/// As [`touch`], on all cores. Each takes whole huge pages, since a fault on one holds up the others.
+pub(super) fn prefault(dst: Region<'_>) {
+    let (lead_in, threads) = (dst.place.address() % HUGE_PAGE, pages::threads_to_fault(dst.len()));
+    copiers::for_each_piece(threads, lead_in + dst.len(), HUGE_PAGE, |page| {
+        touch(dst.slice(page.start.saturating_sub(lead_in)..page.end - lead_in));
+    });
 }
 
 #[inline]
@@ -109,8 +118,11 @@ pub(super) fn fill(dst: Region<'_>, pattern: &[u8], tuning: &Tuning) {
         match (stores, pattern) {
             (Stores::Cached, [_]) => fill_piece(part, pattern),
             // SAFETY: the part is this thread's to write.
-            _ => unsafe { stores.repeat(part.pointer(), part.len(), tile, phase) },
+            _ => stores.repeat(
+                unsafe { slice::from_raw_parts_mut(part.pointer(), part.len()) },
+                tile,
+                phase,
+            ),
         }
-        stores.finish();
     });
 }

@@ -157,7 +157,7 @@ impl<'a> Endpoint<'a> {
     pub(super) fn location(&self) -> Location<'_> {
         match &self.backing {
             Backing::Handle(of) => Location {
-                is_shareable: of.export.is_some(),
+                is_shareable: of.export().is_some(),
                 ..Location::new(&of.domain, of.place.add(self.offset))
             },
             Backing::Scratch(domain, scratch) => Location::new(domain, scratch.place()),

@@ -1,14 +1,11 @@
 //! An operation as a timeline's task.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering},
-};
+use std::sync::{Arc, atomic::AtomicBool};
 
 use super::{Cleared, Work, pipeline, profile, zero_soon};
 use crate::{
     Error, Event, Profile, Result,
-    access::{Claim, Dependencies, gate},
+    access::{Claim, Dependencies, Exposure, gate},
     schedule::{
         Connection, Detach, JobGroup, OnEnd, Placement, Recorder, SyncPoint, Task, Timeline,
     },
@@ -46,7 +43,7 @@ impl<W: Work + 'static> Task for Gated<W> {
     fn admit(&self, point: &SyncPoint, after: &mut Dependencies) -> Result<()> {
         let claims = self.0.claims();
         let writes_outside = |claim: &Claim<'_>| {
-            claim.access.writes() && claim.allocation.is_external.load(Ordering::Relaxed)
+            claim.access.writes() && !matches!(claim.allocation.exposure, Exposure::Private)
         };
         if self.0.is_external() || claims.iter().any(writes_outside) {
             point.finish_before_exit();
@@ -87,7 +84,7 @@ impl<W: Work + 'static> Task for Gated<W> {
         let transfer = this.clear().ok().and_then(|it| this.0.pipelined(it, has_company));
         // Addresses do not show that a later job reads the file behind such memory.
         let writes_an_alias = |claim: &Claim<'_>| {
-            claim.access.writes() && claim.allocation.may_be_aliased.load(Ordering::Relaxed)
+            claim.access.writes() && matches!(claim.allocation.exposure, Exposure::Aliased)
         };
         transfer
             .filter(|it| it.device_end.is_some() || !self.0.claims().iter().any(writes_an_alias))

@@ -7,7 +7,8 @@ use crate::{
     Result,
     access::{Access, Allocation, Piece, gate},
     base::{Memory, Place},
-    schedule::Connection,
+    driver::Command,
+    schedule::{Connection, Recorder},
 };
 
 impl Piece {
@@ -44,14 +45,15 @@ impl<'a> Alias<'a> {
         let (connection, len) = (&of.domain.device().connection, range.len());
         let address = of.place.add(range.start).address();
         // SAFETY: the gate has cleared the memory, which lives for `'a` and so outlives the alias.
-        let buffer = connection.watch(unsafe { connection.driver().alias(address, len) })?;
+        let buffer = connection.watch(unsafe { connection.driver().import(address, len, true) })?;
         Ok(Self { connection, place: buffer.place, len, buffer: Some(buffer) })
     }
 
     /// Brings the memory up to date with what the device wrote through the alias.
     pub(crate) fn publish(self) -> Result<()> {
+        let command = Command::Publish { at: self.place, len: self.len };
         // SAFETY: the buffer is live, and work that uses it must end before the alias does.
-        unsafe { self.connection.publish(self.place, self.len) }
+        Recorder::run(self.connection, |recorder| unsafe { recorder.submit(command, true) })
     }
 }
 

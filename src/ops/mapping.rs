@@ -81,7 +81,7 @@ impl<P: Deref<Target = Piece>> Mapping<P> {
         let by_driver = match domain.info().host {
             _ if piece.allocation.takes_turns() => return Ok(false),
             HostAccess::Resident | HostAccess::Faulting => false,
-            _ if piece.allocation.export.is_some() => return Ok(false),
+            _ if piece.allocation.export().is_some() => return Ok(false),
             // On a discrete card the driver's map is a copy too, and a slower one than ours.
             HostAccess::Mappable if domain.device().tuning.shares_ram => true,
             _ => return Ok(false),

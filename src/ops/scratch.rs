@@ -6,8 +6,8 @@ use super::region::{Location, Region};
 use crate::{
     Kind, Result,
     base::Place,
-    device::{Device, Ring, SharedScratch, pool::Scratch},
-    schedule::{KeepAlive, Recorder},
+    device::{Device, Ring, pool::Scratch},
+    schedule::Recorder,
 };
 
 /// Host memory that `device` has pinned, or else ordinary RAM.
@@ -19,10 +19,17 @@ pub(super) fn host_location(device: &Device, place: Place) -> Location<'_> {
 }
 
 impl Scratch {
+    fn location<'a>(&self, device: &'a Device) -> Location<'a> {
+        Location {
+            is_shareable: self.is_shared(),
+            ..Location::in_slot(device, self.slot(), self.place())
+        }
+    }
+
     /// The memory, for a call that waits for its work. It was taken from `device`.
     pub(super) fn region<'a>(&'a self, device: &'a Device) -> Region<'a> {
         // SAFETY: it holds that many bytes, and is lent to one operation.
-        unsafe { Region::new(Location::in_slot(device, self.slot(), self.place()), self.len()) }
+        unsafe { Region::new(self.location(device), self.len()) }
     }
 }
 
@@ -31,16 +38,6 @@ impl Ring<'_> {
     pub(super) fn region<'a>(&'a self, device: &'a Device) -> Region<'a> {
         // SAFETY: as above.
         unsafe { Region::new(host_location(device, self.place), self.len) }
-    }
-}
-
-impl SharedScratch {
-    /// As [`Scratch::region`], for one of its two devices.
-    pub(super) fn region<'a>(&'a self, device: &'a Device) -> Region<'a> {
-        let at =
-            Location { is_shareable: true, ..Location::in_slot(device, 0, self.place(device)) };
-        // SAFETY: as above.
-        unsafe { Region::new(at, self.len) }
     }
 }
 
@@ -55,17 +52,12 @@ impl Recorder<'_> {
         }
     }
 
-    /// `owner` must own the `len` bytes at `at`.
-    fn hold_region<'d>(&mut self, owner: KeepAlive, at: Location<'d>, len: usize) -> Region<'d> {
-        self.hold([owner]);
-        // SAFETY: the memory was made for this work, which now holds it until it has ended.
-        unsafe { Region::new(at, len) }
-    }
-
     /// Holds scratch memory of `device` until the work ends.
     pub(super) fn keep<'d>(&mut self, device: &'d Device, scratch: Scratch) -> Region<'d> {
-        let (at, len) = (Location::in_slot(device, scratch.slot(), scratch.place()), scratch.len());
-        self.hold_region(Arc::new(scratch), at, len)
+        let (at, len) = (scratch.location(device), scratch.len());
+        self.hold([Arc::new(scratch) as _]);
+        // SAFETY: the memory was taken for this work, which now holds it until it has ended.
+        unsafe { Region::new(at, len) }
     }
 
     /// Plain device memory until the work ends, if there is room.
@@ -81,6 +73,8 @@ impl Recorder<'_> {
         self.note_shortage();
         let memory = on.spare_host_memory(len)?;
         let at = host_location(on, memory.place);
-        Ok(self.hold_region(Arc::new(memory), at, len))
+        self.hold([Arc::new(memory) as _]);
+        // SAFETY: as in `keep`.
+        Ok(unsafe { Region::new(at, len) })
     }
 }

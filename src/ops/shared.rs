@@ -6,7 +6,7 @@
 
 use super::{
     probe::{self, PROBE_LEN, Verdicts},
-    region::{Location, RegionCopy},
+    region::{Location, Region, RegionCopy},
     relay, staged,
 };
 use crate::{
@@ -30,8 +30,8 @@ pub(super) fn is_expected(ends: [Location<'_>; 2], len: usize) -> bool {
 pub(super) fn copy(copy: &RegionCopy<'_>) -> Result<()> {
     let devices = copy.ends().map(|end| end.device);
     let Ok(buffers) = proven_buffers(devices, copy.len()) else { return staged::copy(copy) };
-    let views = buffers.iter().map(|buffer| devices.map(|device| buffer.region(device)));
-    relay::copy(copy, &views.collect::<Vec<_>>())?;
+    let buffers_seen = buffers.iter().map(|buffer| views(buffer, devices));
+    relay::copy(copy, &buffers_seen.collect::<Vec<_>>())?;
     buffers.into_iter().for_each(|buffer| buffer.keep(devices));
     Ok(())
 }
@@ -61,7 +61,7 @@ fn proven_buffers(devices: [&Device; 2], len: usize) -> Result<Vec<SharedScratch
     let take_first = || SharedScratch::take(roles, size, true);
     VERDICTS.decide(devices, || {
         let buffer = take_first()?;
-        probe(devices, &buffer).map(|()| buffer.keep(devices))
+        probe(views(&buffer, devices)).map(|()| buffer.keep(devices))
     })?;
     let mut buffers = vec![take_first()?];
     let more = 1..len.div_ceil(size).min(SharedScratch::MAX_IN_USE);
@@ -69,14 +69,17 @@ fn proven_buffers(devices: [&Device; 2], len: usize) -> Result<Vec<SharedScratch
     Ok(buffers)
 }
 
+fn views<'a>(buffer: &'a SharedScratch, devices: [&'a Device; 2]) -> [Region<'a>; 2] {
+    devices.map(|device| buffer.view(device).expect("it was taken for these").region(device))
+}
+
 /// Has each device read what the other wrote.
 #[cold]
-fn probe([a, b]: [&Device; 2], buffer: &SharedScratch) -> Result<()> {
-    let tail = buffer.len.saturating_sub(PROBE_LEN);
-    for [writer, reader] in [[a, b], [b, a]] {
-        let [written, read] = [writer, reader].map(|device| buffer.region(device).skip(tail));
+fn probe(views: [Region<'_>; 2]) -> Result<()> {
+    let [a, b] = views.map(|view| view.skip(view.len().saturating_sub(PROBE_LEN)));
+    for [written, read] in [[a, b], [b, a]] {
         if !probe::arrives(written, read, || Ok(()))? {
-            let [writer, reader] = [writer, reader].map(|device| &device.connection.name);
+            let [writer, reader] = [written, read].map(|view| &view.device.connection.name);
             return Err(Error::unsupported(format!("{reader} did not see what {writer} wrote")));
         }
     }

@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicBool, Ordering},
 };
 
-use super::{KeepAlive, Recorder};
+use super::{Recorder, stream::StreamOwner};
 use crate::{
     DriverCode, Error, Result,
     base::{Generation, Mutex, Place, process::SlowPath, sync::Stripes},
@@ -22,7 +22,7 @@ pub(crate) struct Connection {
     /// The device was lost with work that is not known to be over.
     abandoned: AtomicBool,
     /// Empty streams and their owners, the most recently used last.
-    pub(super) idle_streams: Mutex<Vec<(RawStream, KeepAlive)>>,
+    pub(super) idle_streams: Mutex<Vec<(RawStream, StreamOwner)>>,
     /// Serialises the map and unmap calls of one allocation. Two readers' maps can have the same
     /// address, and PoCL 3.1 then lets one's unmap free what the other's map is still using.
     mapping: Stripes<()>,
@@ -115,15 +115,6 @@ impl Connection {
     #[inline]
     pub(crate) fn is_abandoned(&self) -> bool {
         self.abandoned.load(Ordering::Acquire)
-    }
-
-    /// Brings imported host memory up to date with what the device wrote to `len` bytes of it.
-    /// The import must be live, with nothing else using it.
-    pub(crate) unsafe fn publish(self: &Arc<Self>, at: Place, len: usize) -> Result<()> {
-        // SAFETY: the caller's condition.
-        Recorder::run(self, |recorder| unsafe {
-            recorder.submit(Command::Publish { at, len }, true)
-        })
     }
 
     /// The conditions of [`Driver`] apply, until the map is closed.

@@ -1,9 +1,15 @@
 //! Points in a stream, and waiting for them.
 
+#![forbid(unsafe_code)]
+
 use std::{sync::Arc, time::Duration};
 
 use super::Connection;
-use crate::{Error, Result, base::Backoff, driver::RawFence};
+use crate::{
+    Error, Result,
+    base::{Backoff, Unforked},
+    driver::DriverFence,
+};
 
 /// How long a wait may keep its core busy before it sleeps.
 #[derive(Clone, Copy)]
@@ -13,21 +19,17 @@ pub(crate) enum WaitPolicy {
     Idle,
 }
 
-/// A point in a stream. It is a live fence of its connection's driver until it is dropped.
+/// A point in a stream, with the connection that a failure loses.
+#[derive(Clone)]
 pub(crate) struct Fence {
     pub(super) connection: Arc<Connection>,
-    pub(super) raw: RawFence,
+    pub(super) driver: Unforked<dyn DriverFence>,
 }
 
 impl Fence {
-    fn query(&self) -> Result<bool> {
-        // SAFETY: the fence is live.
-        unsafe { self.connection.driver().poll(self.raw) }
-    }
-
     /// Whether the fence was reached. A failure loses the device.
     pub(super) fn poll(&self) -> Result<bool> {
-        self.query().map_err(|error| self.connection.lose(error))
+        self.driver.poll().map_err(|error| self.connection.lose(error))
     }
 
     /// Waits for the fence, and returns whether the work before it is known to be over. A failure
@@ -41,7 +43,7 @@ impl Fence {
 
     /// As [`Fence::wait_for_end`], but returns `None` in place of waiting.
     pub(crate) fn poll_for_end(&self) -> Option<bool> {
-        match self.query() {
+        match self.driver.poll() {
             Ok(reached) => (reached || self.connection.check().is_err()).then_some(reached),
             Err(error) => Some(self.is_over(Some(error))),
         }
@@ -50,19 +52,18 @@ impl Fence {
     /// Whether work on a failed device is known to be over, by the failure or by one more poll.
     fn is_over(&self, failure: Option<Error>) -> bool {
         failure.is_some_and(|error| self.connection.lose_by_wait(error))
-            || self.query().unwrap_or_else(|error| self.connection.lose_by_wait(error))
+            || self.driver.poll().unwrap_or_else(|error| self.connection.lose_by_wait(error))
     }
 
     fn wait(&self, policy: WaitPolicy) -> Result<()> {
         if !self.connection.info().waits_spin {
-            // SAFETY: the fence is live.
-            return unsafe { self.connection.driver().wait(self.raw) };
+            return self.driver.wait();
         }
         let mut backoff = Backoff::new(match policy {
             WaitPolicy::Eager => Duration::from_millis(2),
             WaitPolicy::Idle => Duration::ZERO,
         });
-        while !self.query()? {
+        while !self.driver.poll()? {
             backoff.wait();
         }
         Ok(())
@@ -70,17 +71,6 @@ impl Fence {
 
     /// The time from `earlier`. Both must be timed and reached, or there is none.
     pub(super) fn since(&self, earlier: &Fence) -> Option<Duration> {
-        assert!(Arc::ptr_eq(&self.connection, &earlier.connection));
-        // SAFETY: both are live fences of this driver, which refuses one that is not timed or reached.
-        unsafe { self.connection.driver().elapsed(earlier.raw, self.raw) }.ok()
-    }
-}
-
-impl Drop for Fence {
-    fn drop(&mut self) {
-        if self.connection.is_loaded() {
-            // SAFETY: this is the fence's one owner.
-            unsafe { self.connection.driver().release_fence(self.raw) };
-        }
+        self.driver.since(&**earlier.driver).ok()
     }
 }

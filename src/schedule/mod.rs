@@ -31,9 +31,11 @@ pub use event::{Event, EventFuture};
 use fence::{Fence, WaitPolicy};
 pub(crate) use group::JobGroup;
 pub(crate) use point::{BlockingCall, Dependencies, SyncPoint};
-pub(crate) use recorder::{KeepAlive, Recorder, Reserved};
+pub(crate) use recorder::{Recorder, Reserved};
 use stream::Stream;
 pub(crate) use task::{Cost, Detach, Placement, Task};
 pub(crate) use timeline::Timeline;
 pub(crate) use timing::OnEnd;
 pub use timing::Times;
+
+pub(crate) use crate::driver::KeepAlive;

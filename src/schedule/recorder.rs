@@ -8,11 +8,8 @@ use super::{Connection, Fence, Stream};
 use crate::{
     Result,
     base::leaks,
-    driver::{Command, Then},
+    driver::{Command, KeepAlive, Then},
 };
-
-/// Something that must outlive submitted work.
-pub(crate) type KeepAlive = Arc<dyn Any + Send + Sync>;
 
 /// Scratch memory that a task's placement has set aside for it.
 pub(crate) type Reserved = Box<dyn Any>;
@@ -112,8 +109,9 @@ impl Recorder<'_> {
     #[inline]
     pub(crate) unsafe fn submit(&mut self, command: Command<'_>, is_last: bool) -> Result<()> {
         let (stream, then) = (self.stream, if is_last { self.then } else { Then::More });
-        // SAFETY: the caller's condition.
-        let fence = stream.connection.watch(unsafe { stream.submit(command, then) })?;
+        // SAFETY: the stream is live, and the rest is the caller's condition.
+        let fence = unsafe { stream.connection.driver().submit(stream.raw, command, then) };
+        let fence = stream.connection.watch(fence)?.map(|fence| stream.own_fence(fence));
         self.concluded = is_last.then_some(fence);
         Ok(())
     }

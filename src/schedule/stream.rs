@@ -1,36 +1,26 @@
 //! A driver's stream, and its reuse.
 
-use std::{sync::Arc, time::Duration};
+use std::{any::Any, sync::Arc, time::Duration};
 
-use super::{Connection, Fence, KeepAlive, Timeline};
+use super::{Connection, Fence, Timeline};
 use crate::{
     Error, Result,
-    base::{Generation, sync},
-    driver::{Command, Driver, RawStream, Then},
+    base::{Unforked, sync},
+    driver::{Command, DriverFence, KeepAlive, RawStream, Then},
 };
 
 /// How many empty streams a connection keeps for its next callers.
 const MAX_IDLE: usize = 32;
 
+pub(super) type StreamOwner = Unforked<dyn Any + Send + Sync>;
+
 /// A stream of its connection's driver, which stays alive for as long as this does.
 pub(crate) struct Stream {
     pub(super) connection: Arc<Connection>,
     pub(super) raw: RawStream,
-    owner: KeepAlive,
+    owner: StreamOwner,
     /// It goes back to the connection when dropped, and must be empty by then.
     is_reused: bool,
-}
-
-/// Releases a stream that we made.
-struct Owner(Arc<dyn Driver>, RawStream, Generation);
-
-impl Drop for Owner {
-    fn drop(&mut self) {
-        if self.2.is_current() {
-            // SAFETY: every `Stream` holds its owner, so none is left.
-            unsafe { self.0.release_stream(self.1) };
-        }
-    }
 }
 
 impl Connection {
@@ -42,9 +32,8 @@ impl Connection {
     }
 
     pub(super) fn new_stream(self: &Arc<Self>, timed: bool) -> Result<Stream> {
-        let raw = self.watch(self.driver().create_stream(timed))?;
-        let owner = Arc::new(Owner(self.shared_driver(), raw, Generation::current()));
-        Ok(Stream { connection: self.clone(), raw, owner, is_reused: !timed })
+        let (raw, owner) = self.watch(self.driver().create_stream(timed))?;
+        Ok(Stream { connection: self.clone(), raw, owner: Unforked::new(owner), is_reused: !timed })
     }
 }
 
@@ -59,26 +48,24 @@ impl Timeline {
         raw: RawStream,
         owner: KeepAlive,
     ) -> Arc<Self> {
+        let owner = Unforked::new(owner);
         let stream = Stream { connection: connection.clone(), raw, owner, is_reused: false };
         Self::with_stream(connection, false, Some(stream))
     }
 }
 
 impl Stream {
-    /// The conditions of [`Driver`] apply to the command.
-    #[inline]
-    pub(super) unsafe fn submit(&self, command: Command<'_>, then: Then) -> Result<Option<Fence>> {
-        // SAFETY: the stream is live, and the rest is the caller's condition.
-        let fence = unsafe { self.connection.driver().submit(self.raw, command, then) }?;
-        Ok(fence.map(|raw| Fence { connection: self.connection.clone(), raw }))
+    pub(super) fn own_fence(&self, fence: Arc<dyn DriverFence>) -> Fence {
+        Fence { connection: self.connection.clone(), driver: Unforked::new(fence) }
     }
 
     /// Submits a marker, or with `after` a wait for that fence.
     pub(super) fn submit_marker(&self, after: Option<&Fence>, then: Then) -> Result<Option<Fence>> {
         assert!(after.is_none_or(|fence| Arc::ptr_eq(&fence.connection, &self.connection)));
-        let command = after.map_or(Command::Marker, |fence| Command::Await(fence.raw));
-        // SAFETY: `after` is a live fence of this driver, and neither command touches memory.
-        unsafe { self.submit(command, then) }
+        let command = after.map_or(Command::Marker, |fence| Command::Await(&**fence.driver));
+        // SAFETY: the stream and `after` are this driver's, and neither command touches memory.
+        let fence = unsafe { self.connection.driver().submit(self.raw, command, then) }?;
+        Ok(fence.map(|fence| self.own_fence(fence)))
     }
 
     /// A fence behind all the work so far.

@@ -23,7 +23,7 @@ pub(super) const MAX_SHARING_A_FENCE: u64 = 32;
 pub(super) struct Submission {
     pub(super) last: u64,
     /// `None` while it has no fence yet, or if none could be had and the stream was drained.
-    pub(super) fence: Option<Arc<Fence>>,
+    pub(super) fence: Option<Fence>,
     pub(super) held: Resources,
     pub(super) timing: Option<Box<Timing>>,
 }
@@ -35,7 +35,7 @@ pub(super) enum Status {
     /// It is on the stream, and ends with operation `last`. Without a fence, it has been waited for.
     InFlight {
         last: u64,
-        fence: Option<Arc<Fence>>,
+        fence: Option<Fence>,
     },
     Done,
 }
@@ -68,7 +68,7 @@ impl Timeline {
     }
 
     /// The fences that stand for `after`, if this timeline's stream can wait for all of it.
-    pub(super) fn fences_for(&self, after: &[SyncPoint]) -> Option<Vec<Arc<Fence>>> {
+    pub(super) fn fences_for(&self, after: &[SyncPoint]) -> Option<Vec<Fence>> {
         let mut fences = Vec::new();
         for SyncPoint { timeline, number } in after.iter().filter(|point| !point.is_done()) {
             timeline.generation.check().ok()?;
@@ -88,8 +88,7 @@ impl Timeline {
             && let (Some(stream), Some(submission)) = (&state.stream, state.in_flight.back_mut())
         {
             // If the drain fails too, it loses the device, which `retire` then sees.
-            let fence = stream.fence(self.timed).inspect_err(|_| _ = stream.drain());
-            submission.fence = fence.ok().map(Arc::new);
+            submission.fence = stream.fence(self.timed).inspect_err(|_| _ = stream.drain()).ok();
         }
     }
 
@@ -124,7 +123,7 @@ impl Timeline {
             if !ended {
                 std::mem::take(held).abandon(&self.connection);
             }
-            let report = timing.take().and_then(|t| t.close(fence.as_deref(), lost.is_some()));
+            let report = timing.take().and_then(|t| t.close(fence.as_ref(), lost.is_some()));
             state.reports.extend(report.map(|report| (*last, report)));
         }
         self.complete(state, last);

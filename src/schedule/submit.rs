@@ -160,7 +160,7 @@ impl Timeline {
     fn put_on_stream(
         &self,
         task: &dyn Task,
-        fences: &[Arc<Fence>],
+        fences: &[Fence],
         (cost, reserved): (Cost, Option<Reserved>),
         Ticket { number, admitted, outcome, mut timing }: Ticket,
     ) {
@@ -207,7 +207,6 @@ impl Timeline {
             submission.last = number;
             submission.held.append(held);
         } else {
-            let fence = fence.map(Arc::new);
             state.in_flight.push_back(Submission { last: number, fence, held, timing });
         }
         if !shares_fence {

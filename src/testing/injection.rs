@@ -10,6 +10,7 @@ use super::{
 use crate::{
     DriverCode, Error, Result,
     base::{Memory, Mutex},
+    driver::KeepAlive,
     driver::{Command, Then},
 };
 
@@ -177,20 +178,19 @@ impl Drop for Counted {
 
 impl Interceptor for Injector {
     fn around<T>(&self, call: Call, real: impl FnOnce() -> Result<T>) -> Result<T> {
-        if !matches!(call, Call::ReleaseStream | Call::ReleaseFence) {
-            self.0.lock().admit(call)?;
-        }
-        let made = real()?;
-        let Outstanding { streams, fences, .. } = &mut self.0.lock().outstanding;
-        // Wrapping, so that a second release of one object shows as a count that is not zero.
-        match call {
-            Call::CreateStream => *streams = streams.wrapping_add(1),
-            Call::ReleaseStream => *streams = streams.wrapping_sub(1),
-            Call::Submit(Then::Fence { .. }) => *fences = fences.wrapping_add(1),
-            Call::ReleaseFence => *fences = fences.wrapping_sub(1),
-            _ => {}
-        }
-        Ok(made)
+        self.0.lock().admit(call)?;
+        real()
+    }
+
+    fn made(&self, call: Call) -> KeepAlive {
+        let count: fn(&mut Outstanding) -> &mut usize = match call {
+            Call::CreateStream => |it| &mut it.streams,
+            _ => |it| &mut it.fences,
+        };
+        *count(&mut self.0.lock().outstanding) += 1;
+        Arc::new(scopeguard::guard(self.clone(), move |it| {
+            *count(&mut it.0.lock().outstanding) -= 1
+        }))
     }
 
     fn fails_waits(&self) -> bool {

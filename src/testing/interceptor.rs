@@ -6,22 +6,20 @@ use crate::{
     DriverCode, Error, Kind, Result,
     base::{Memory, Place},
     driver::{
-        Command, DeviceInfo, Driver, Export, HostAccess, KindInfo, MapMode, RawFence, RawStream,
-        Then,
+        Command, DeviceInfo, Driver, DriverFence, Export, HostAccess, KeepAlive, KindInfo, MapMode,
+        RawStream, Then,
     },
 };
 
-/// A driver call that can fail, or that releases something.
+/// A driver call that can fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Call {
     Allocate,
     Import,
     CreateStream,
-    ReleaseStream,
     Submit(Then),
     Poll,
     Wait,
-    ReleaseFence,
     Map,
 }
 
@@ -30,8 +28,8 @@ pub(super) const FATAL: DriverCode =
     DriverCode { call: "a driver call", name: "INJECTED_FAULT", code: -1 };
 
 /// Sits behind the backend trait, in front of a real driver.
-pub(crate) trait Interceptor: Send + Sync {
-    /// Wraps each call. A release must be made; any other may fail in place of the real one.
+pub(crate) trait Interceptor: Send + Sync + 'static {
+    /// Wraps each call, and may fail in its place.
     fn around<T>(&self, _call: Call, real: impl FnOnce() -> Result<T>) -> Result<T> {
         real()
     }
@@ -44,6 +42,11 @@ pub(crate) trait Interceptor: Send + Sync {
     /// The result must stay within the memory of the original.
     fn rewrite<'a>(&self, command: Command<'a>) -> Command<'a> {
         command
+    }
+
+    /// Sees a new stream or fence. The result is dropped with it.
+    fn made(&self, _call: Call) -> KeepAlive {
+        Arc::new(())
     }
 
     fn allocated(&self, memory: Memory) -> Memory {
@@ -63,30 +66,51 @@ pub(crate) trait Interceptor: Send + Sync {
 
 pub(super) struct Interposed<I> {
     pub(super) inner: Arc<dyn Driver>,
-    pub(super) interceptor: I,
+    pub(super) interceptor: Arc<I>,
+}
+
+struct InterposedFence<I> {
+    inner: Arc<dyn DriverFence>,
+    interceptor: Arc<I>,
+    _token: KeepAlive,
+}
+
+impl<I: Interceptor> DriverFence for InterposedFence<I> {
+    fn backend(&self) -> &dyn Any {
+        self.inner.backend()
+    }
+
+    fn poll(&self) -> Result<bool> {
+        stop_if_lost(self.interceptor.around(Call::Poll, || self.inner.poll()), || {
+            self.inner.wait()
+        })
+    }
+
+    fn wait(&self) -> Result<()> {
+        stop_if_lost(self.interceptor.around(Call::Wait, || self.inner.wait()), || {
+            self.inner.wait()
+        })
+    }
+
+    fn since(&self, earlier: &dyn DriverFence) -> Result<Duration> {
+        self.inner.since(earlier)
+    }
+}
+
+/// Makes [`FATAL`] true of the real device, by waiting for its work.
+fn stop_if_lost<T, U>(outcome: Result<T>, wait: impl FnOnce() -> U) -> Result<T> {
+    if matches!(&outcome, Err(Error::DeviceLost { cause, .. }) if *cause == FATAL) {
+        wait();
+    }
+    outcome
 }
 
 /// Every driver takes a fill of this size in one command.
 const MAX_POISONED: usize = 1 << 30;
 
 impl<I: Interceptor> Interposed<I> {
-    /// Makes [`FATAL`] true of the real device, by waiting for its work.
-    fn stop_if_lost<T, U>(&self, outcome: Result<T>, wait: impl FnOnce() -> U) -> Result<T> {
-        if matches!(&outcome, Err(Error::DeviceLost { cause, .. }) if *cause == FATAL) {
-            wait();
-        }
-        outcome
-    }
-
     fn imported(&self, import: impl FnOnce() -> Result<Memory>) -> Result<Memory> {
         Ok(self.interceptor.allocated(self.interceptor.around(Call::Import, import)?))
-    }
-
-    fn release(&self, call: Call, release: impl FnOnce()) {
-        _ = self.interceptor.around(call, || {
-            release();
-            Ok(())
-        });
     }
 
     /// Poisons the start of new memory, if that is wanted. The interceptor does not see the fill.
@@ -99,11 +123,8 @@ impl<I: Interceptor> Interposed<I> {
             if self.inner.info().kinds.iter().any(is_resident) {
                 dst.pointer::<u8>().write_bytes(byte, len);
             } else {
-                let (stream, pattern) = (self.inner.create_stream(false)?, &[byte]);
-                let filled =
-                    self.inner.submit(stream, Command::Fill { dst, len, pattern }, Then::Wait);
-                self.inner.release_stream(stream);
-                filled?;
+                let ((stream, _owner), pattern) = (self.inner.create_stream(false)?, &[byte]);
+                self.inner.submit(stream, Command::Fill { dst, len, pattern }, Then::Wait)?;
             }
         }
         Ok(Memory { zeroed: false, ..memory })
@@ -141,23 +162,15 @@ unsafe impl<I: Interceptor> Driver for Interposed<I> {
         self.imported(|| unsafe { self.inner.attach(kind, export) })
     }
 
-    unsafe fn import(&self, address: usize, len: usize) -> Result<Memory> {
+    unsafe fn import(&self, address: usize, len: usize, is_alias: bool) -> Result<Memory> {
         // SAFETY: the conditions are the same for the real driver.
-        self.imported(|| unsafe { self.inner.import(address, len) })
+        self.imported(|| unsafe { self.inner.import(address, len, is_alias) })
     }
 
-    unsafe fn alias(&self, address: usize, len: usize) -> Result<Memory> {
-        // SAFETY: the conditions are the same for the real driver.
-        self.imported(|| unsafe { self.inner.alias(address, len) })
-    }
-
-    fn create_stream(&self, timed: bool) -> Result<RawStream> {
-        self.interceptor.around(Call::CreateStream, || self.inner.create_stream(timed))
-    }
-
-    unsafe fn release_stream(&self, stream: RawStream) {
-        // SAFETY: the conditions are the same for the real driver.
-        self.release(Call::ReleaseStream, || unsafe { self.inner.release_stream(stream) });
+    fn create_stream(&self, timed: bool) -> Result<(RawStream, KeepAlive)> {
+        let call = Call::CreateStream;
+        let (stream, owner) = self.interceptor.around(call, || self.inner.create_stream(timed))?;
+        Ok((stream, Arc::new((owner, self.interceptor.made(call)))))
     }
 
     unsafe fn submit(
@@ -165,7 +178,7 @@ unsafe impl<I: Interceptor> Driver for Interposed<I> {
         stream: RawStream,
         command: Command<'_>,
         then: Then,
-    ) -> Result<Option<RawFence>> {
+    ) -> Result<Option<Arc<dyn DriverFence>>> {
         let command = self.interceptor.rewrite(command);
         // SAFETY: the conditions are the same for the real driver, and a marker touches no memory.
         let submit = |command, then| unsafe { self.inner.submit(stream, command, then) };
@@ -175,37 +188,14 @@ unsafe impl<I: Interceptor> Driver for Interposed<I> {
             submit(command, Then::Return)?;
             return self.interceptor.around(Call::Wait, drain);
         }
-        self.stop_if_lost(
-            self.interceptor.around(Call::Submit(then), || submit(command, then)),
-            drain,
-        )
-    }
-
-    unsafe fn poll(&self, fence: RawFence) -> Result<bool> {
-        // SAFETY: the conditions are the same for the real driver.
-        let outcome = self.interceptor.around(Call::Poll, || unsafe { self.inner.poll(fence) });
-        // SAFETY: the caller's fence is live.
-        self.stop_if_lost(outcome, || unsafe { self.inner.wait(fence) })
-    }
-
-    unsafe fn wait(&self, fence: RawFence) -> Result<()> {
-        // SAFETY: the caller's fence is live.
-        let wait = || unsafe { self.inner.wait(fence) };
-        self.stop_if_lost(self.interceptor.around(Call::Wait, wait), wait)
+        let (call, interceptor) = (Call::Submit(then), self.interceptor.clone());
+        let fence = stop_if_lost(interceptor.around(call, || submit(command, then)), drain)?;
+        let wrap = |inner| InterposedFence { inner, _token: interceptor.made(call), interceptor };
+        Ok(fence.map(wrap).map(|fence| Arc::new(fence) as _))
     }
 
     fn ends_work(&self, cause: &DriverCode) -> bool {
         *cause == FATAL || self.inner.ends_work(cause)
-    }
-
-    unsafe fn elapsed(&self, from: RawFence, to: RawFence) -> Result<Duration> {
-        // SAFETY: the conditions are the same for the real driver.
-        unsafe { self.inner.elapsed(from, to) }
-    }
-
-    unsafe fn release_fence(&self, fence: RawFence) {
-        // SAFETY: the conditions are the same for the real driver.
-        self.release(Call::ReleaseFence, || unsafe { self.inner.release_fence(fence) });
     }
 
     unsafe fn map(&self, stream: RawStream, at: Place, len: usize, mode: MapMode) -> Result<usize> {

@@ -15,7 +15,7 @@ use crate::{
     base::{Memory, Place},
     cpu::pages,
     device::{Device, DeviceRef},
-    driver::{Command, DeviceInfo, Driver, HostAccess, RawFence, RawStream, Then},
+    driver::{Command, DeviceInfo, Driver, DriverFence, HostAccess, KeepAlive, RawStream, Then},
 };
 
 #[derive(Default)]
@@ -119,6 +119,22 @@ impl SimulatedCard {
     }
 }
 
+struct Reached;
+
+impl DriverFence for Reached {
+    fn backend(&self) -> &dyn std::any::Any {
+        self
+    }
+
+    fn poll(&self) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn wait(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
 // SAFETY: each command has ended when `submit` returns.
 unsafe impl Driver for SimulatedCard {
     fn info(&self) -> &DeviceInfo {
@@ -134,8 +150,8 @@ unsafe impl Driver for SimulatedCard {
         Ok(Memory { place: Place::new(kind, memory.place.address()), ..memory })
     }
 
-    fn create_stream(&self, _: bool) -> Result<RawStream> {
-        Ok(RawStream(1))
+    fn create_stream(&self, _: bool) -> Result<(RawStream, KeepAlive)> {
+        Ok((RawStream(1), Arc::new(())))
     }
 
     unsafe fn submit(
@@ -143,7 +159,7 @@ unsafe impl Driver for SimulatedCard {
         _: RawStream,
         command: Command<'_>,
         then: Then,
-    ) -> Result<Option<RawFence>> {
+    ) -> Result<Option<Arc<dyn DriverFence>>> {
         // SAFETY: every place is RAM, and the caller vouches for its length.
         unsafe {
             match command {
@@ -156,19 +172,7 @@ unsafe impl Driver for SimulatedCard {
                 _ => {}
             }
         }
-        Ok(matches!(then, Then::Fence { .. }).then_some(RawFence {
-            handle: 1,
-            value: 0,
-            timed: false,
-        }))
-    }
-
-    unsafe fn poll(&self, _: RawFence) -> Result<bool> {
-        Ok(true)
-    }
-
-    unsafe fn wait(&self, _: RawFence) -> Result<()> {
-        Ok(())
+        Ok(matches!(then, Then::Fence { .. }).then(|| Arc::new(Reached) as _))
     }
 
     fn copies(&self, _: Kind, _: Kind) -> bool {

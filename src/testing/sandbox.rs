@@ -51,7 +51,8 @@ impl Sandbox {
     }
 
     pub(crate) fn intercept(mut self, interceptor: impl Interceptor + 'static) -> Self {
-        self.driver = Arc::new(Interposed { inner: self.driver, interceptor });
+        self.driver =
+            Arc::new(Interposed { inner: self.driver, interceptor: Arc::new(interceptor) });
         self
     }
 

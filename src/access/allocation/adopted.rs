@@ -8,8 +8,22 @@ use crate::{
     access::{Access, Claim, Piece, Zero, gate},
     base::{ALIGNMENT, Memory, leaks},
     cpu::headroom,
+    device::Genuine,
     schedule::Dependencies,
 };
+
+/// Who else can see an allocation's bytes. Unless it is private, the process's exit waits for queued
+/// writes to it.
+pub(crate) enum Exposure {
+    Private,
+    /// Other processes may, as with a mapped file.
+    External,
+    /// The same, and nobody has promised that other queued work leaves such a file alone.
+    Aliased,
+    /// Others can attach to it by this. Its driver then neither maps it nor shows it to peers.
+    #[cfg_attr(not(unix), expect(dead_code))]
+    Exported(Arc<Genuine>),
+}
 
 /// Somebody else's memory, which goes back to them on drop unless a device may still use it.
 struct Returned(Option<Box<Memory>>, Domain);
@@ -23,11 +37,8 @@ impl Drop for Returned {
 }
 
 impl Allocation {
-    /// Has one piece, of somebody else's memory.
-    pub(crate) fn adopt(domain: &Domain, memory: Memory, len: usize) -> Arc<Self> {
-        let allocation = Self::new(domain, None, (memory.place, len, ALIGNMENT), 0..0);
-        allocation.adopted.store(Some(Box::new(memory)));
-        allocation
+    pub(crate) fn export(&self) -> Option<&Arc<Genuine>> {
+        if let Exposure::Exported(export) = &self.exposure { Some(export) } else { None }
     }
 
     pub(super) fn return_adopted(&self, work: Dependencies) {
@@ -45,6 +56,19 @@ impl Allocation {
 }
 
 impl Piece {
+    /// The memory must be of the domain's kind and device, and hold `len` initialised bytes. Nobody
+    /// else may write them while a handle uses them, or read them while it writes.
+    pub(crate) unsafe fn adopt(
+        domain: &Domain,
+        memory: Memory,
+        len: usize,
+        exposure: Exposure,
+    ) -> Self {
+        let mut allocation = Allocation::new(domain, None, (memory.place, len, ALIGNMENT), 0..0);
+        (allocation.adopted, allocation.exposure) = (Some(Box::new(memory)).into(), exposure);
+        Self { allocation: Arc::new(allocation), offset: 0, len }
+    }
+
     /// Takes back the owner of adopted memory, once the work on that has ended, if it is an `O` and
     /// this is the only piece. The piece is then an empty one.
     pub(crate) fn take_owner<O: 'static>(&mut self, zero: Zero) -> Result<Option<O>> {

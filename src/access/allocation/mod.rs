@@ -8,6 +8,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
+pub(crate) use adopted::Exposure;
 use crossbeam_utils::atomic::AtomicCell;
 pub(crate) use lending::MapShare;
 
@@ -20,7 +21,7 @@ use crate::{
     Domain, Error, Result,
     base::{
         ForkSafeMutex, Memory, NoFork, Place,
-        sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering},
+        sync::atomic::{AtomicU8, AtomicUsize, Ordering},
     },
     device::pool::Block,
     driver::HostAccess,
@@ -49,12 +50,7 @@ pub(crate) struct Allocation {
     pieces: AtomicUsize,
     /// `STATE_PENDING` and `SPOILED`. While it is 0, an access needs no lock.
     attention: AtomicU8,
-    /// Other processes may see the bytes, as with a mapped file.
-    pub(crate) is_external: AtomicBool,
-    /// It may be a map of a file, and nobody has promised that other queued work leaves that alone.
-    pub(crate) may_be_aliased: AtomicBool,
-    /// Others can attach to it by this. Its driver then neither maps it nor shows it to peers.
-    pub(crate) export: Option<Arc<crate::device::Genuine>>,
+    pub(crate) exposure: Exposure,
     block: AtomicCell<Option<Block>>,
     /// In place of a block: somebody else's memory, which dropping gives back to them.
     adopted: AtomicCell<Option<Box<Memory>>>,
@@ -67,15 +63,15 @@ pub(crate) struct Allocation {
 impl Allocation {
     /// Has one piece. The `stale` bytes are yet to be zeroed.
     #[inline]
-    pub(crate) fn new(
+    pub(super) fn new(
         domain: &Domain,
         block: Option<Block>,
         (place, capacity, alignment): (Place, usize, usize),
         stale: Range<usize>,
-    ) -> Arc<Self> {
+    ) -> Self {
         let resident = domain.info().host == HostAccess::Resident;
         let quick_below = if resident { domain.device().tuning.parallel_from } else { 0 };
-        Arc::new(Self {
+        Self {
             domain: domain.clone(),
             place,
             capacity,
@@ -84,14 +80,12 @@ impl Allocation {
             one_range: domain.info().one_range,
             pieces: AtomicUsize::new(1),
             attention: AtomicU8::new(if stale.is_empty() { 0 } else { STATE_PENDING }),
-            is_external: AtomicBool::new(false),
-            may_be_aliased: AtomicBool::new(false),
-            export: None,
+            exposure: Exposure::Private,
             block: AtomicCell::new(block),
             adopted: AtomicCell::new(None),
             stale,
             records: OnceLock::new(),
-        })
+        }
     }
 
     fn records(&self) -> &Records {

@@ -94,8 +94,9 @@ impl Queue {
     #[inline]
     pub(crate) fn submit_borrowed(&self, mut transfer: Transfer<'_>) -> Result<Event> {
         transfer.pin_source(&self.timeline);
-        // SAFETY: the timeline ends a task that borrows, or has it copy that, before it returns.
-        self.submit(unsafe { transfer.without_lifetime() })
+        // SAFETY: only the lifetime changes. Before the timeline returns, a task that borrows has
+        // copied or read all of that, or has ended.
+        self.submit(unsafe { std::mem::transmute::<Transfer<'_>, Transfer<'static>>(transfer) })
     }
 
     /// Queues [`MemoryHandle::write`], and returns once `data` is consumed.

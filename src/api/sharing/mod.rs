@@ -10,7 +10,7 @@ pub use shared::Shared;
 
 use crate::{
     Domain, Error, MemoryHandle, Result,
-    access::{Access, Allocation, Piece, gate},
+    access::{Access, Exposure, Piece, gate},
     base::Memory,
     device::{Genuine, pool::Lease},
     driver::{Description, Export},
@@ -42,17 +42,17 @@ impl<'a> Holder<'a> {
     unsafe fn attach(domain: &'a Domain, export: Arc<Genuine>, is_counted: bool) -> Result<Self> {
         let Description { len, size, .. } = export.description;
         let memory = domain.device().attach(domain.slot, &export)?;
-        let memory = domain.slot().pool.adopt(memory, if is_counted { size } else { 0 })?;
+        let memory = domain.slot().pool.adopt(memory, size, if is_counted { size } else { 0 })?;
         Ok(Self { domain, memory: Arc::new(memory), len, export })
     }
 
     fn into_handle(self) -> MemoryHandle {
         let Self { domain, memory, len, export } = self;
         let memory = Memory { place: memory.place(), zeroed: false, owner: Box::new(memory) };
-        let mut allocation = Allocation::adopt(domain, memory, len);
-        let new = Arc::get_mut(&mut allocation).expect("the allocation is new");
-        (new.export, new.is_external) = (Some(export), true.into());
-        MemoryHandle::from_piece(Piece { allocation, offset: 0, len })
+        // SAFETY: each constructor makes sure of what `Holder` says.
+        MemoryHandle::from_piece(unsafe {
+            Piece::adopt(domain, memory, len, Exposure::Exported(export))
+        })
     }
 }
 
@@ -134,14 +134,14 @@ impl MemoryHandle {
         // SAFETY: the new handle takes this one's place, so the holders and their turns are as
         // they were.
         let attach = |export| unsafe { Holder::attach(domain, export, true) };
-        self.piece().allocation.export.is_some()
+        self.piece().allocation.export().is_some()
             && self.settled_export().and_then(attach).map(|it| *self = it.into_handle()).is_ok()
     }
 
     /// The export of a whole and unspoiled handle, once its queued work has ended.
     fn settled_export(&mut self) -> Result<Arc<Genuine>> {
         let piece = self.piece_mut();
-        let Some(export) = piece.allocation.export.clone() else {
+        let Some(export) = piece.allocation.export().cloned() else {
             return Err(Error::invalid("only memory from `create_shared` can be shared"));
         };
         if piece.allocation.is_split() || piece.len != piece.allocation.capacity {

@@ -19,7 +19,7 @@ pub(crate) fn allocate(connection: &Connection, kind: Kind, len: usize) -> Resul
         let pages = pages::allocate_for_pinning(len)?;
         let address = pages.place.address();
         // SAFETY: the tuple below drops the import before the pages.
-        let import = connection.watch(unsafe { connection.driver().import(address, len) });
+        let import = connection.watch(unsafe { connection.driver().import(address, len, false) });
         if let Ok(import) = import {
             let place = Place { object: import.place.object, ..Place::new(kind, address) };
             let owner = Box::new((import, pages));

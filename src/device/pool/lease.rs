@@ -34,9 +34,14 @@ impl Pool {
         Ok(Lease::new(self, self.take(size)?, len))
     }
 
-    /// Takes memory that others may hold too, and so is never recycled. It counts for `size` bytes,
-    /// which may be none.
-    pub(crate) fn adopt(self: &Arc<Self>, memory: Memory, size: usize) -> Result<Lease> {
+    /// Takes memory that others may hold too, and so is never recycled. Of its `len` bytes, it counts for
+    /// `size`, which may be none.
+    pub(crate) fn adopt(
+        self: &Arc<Self>,
+        memory: Memory,
+        len: usize,
+        size: usize,
+    ) -> Result<Lease> {
         self.with(|accounts| -> Result<()> {
             self.check_room(accounts, size)?;
             accounts.driver_allocations += u64::from(size > 0);
@@ -46,7 +51,7 @@ impl Pool {
         })?;
         let mut block = BlockInfo::new(memory, size);
         block.is_shared = true;
-        Ok(Lease::new(self, block, size))
+        Ok(Lease::new(self, block, len))
     }
 }
 
@@ -55,7 +60,6 @@ impl Lease {
         Self { pool: pool.clone(), place: block.memory.place, len, block: Some(block) }
     }
 
-    /// The bytes that were asked for, or that are counted.
     pub(crate) fn len(&self) -> usize {
         self.len
     }
@@ -63,6 +67,10 @@ impl Lease {
     /// The slot of its device that it stands for.
     pub(crate) fn slot(&self) -> usize {
         self.pool.slot
+    }
+
+    pub(crate) fn is_shared(&self) -> bool {
+        self.block.as_ref().is_some_and(|block| block.is_shared)
     }
 
     pub(crate) fn place(&self) -> Place {

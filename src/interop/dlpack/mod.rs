@@ -29,7 +29,7 @@ use dlpark::{
 };
 
 use super::{ReadOnly, foreign::Foreign};
-use crate::{Domain, Error, MemoryHandle, Result, driver::HostAccess};
+use crate::{Domain, Error, MemoryHandle, Result, access::Exposure, driver::HostAccess};
 
 /// A handle, and how its bytes form an array.
 ///
@@ -188,7 +188,9 @@ impl Tensor<ReadOnly> {
             };
             // SAFETY: the items cover these bytes, and the rest is the caller's condition.
             let mut memory = unsafe { Foreign::at(&domain, address, len, tensor) };
-            memory.is_external = device.device_type == DLDeviceType::CPU;
+            if device.device_type == DLDeviceType::CPU {
+                memory.exposure = Exposure::External;
+            }
             let handle = memory.into_handle();
             #[cfg(feature = "cuda")]
             if device.device_type != DLDeviceType::CPU {

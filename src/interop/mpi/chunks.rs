@@ -60,7 +60,7 @@ impl<'a> Chunks<'a> {
         let in_place = !piece.allocation.takes_turns()
             && match domain.info().host {
                 HostAccess::Resident => true,
-                _ if piece.allocation.export.is_some() => false,
+                _ if piece.allocation.export().is_some() => false,
                 HostAccess::Mappable => tuning.shares_ram && range.len() >= tuning.map_cost(),
                 _ => false,
             };

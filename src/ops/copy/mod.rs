@@ -1,4 +1,5 @@
 //! Every write, read and copy, of any shape, as one operation.
+#![forbid(unsafe_code)]
 
 mod placement;
 mod source;
@@ -57,13 +58,6 @@ impl<'a> Transfer<'a> {
         Transfer::new(self.operation, [destination, source], self.layout)
     }
 
-    /// # Safety
-    /// What it borrows stays borrowed until it has ended, or has [copied that](Work::detach).
-    pub(crate) unsafe fn without_lifetime(self) -> Transfer<'static> {
-        // SAFETY: only the lifetime changes, and the caller's condition covers that.
-        unsafe { std::mem::transmute::<Self, Transfer<'static>>(self) }
-    }
-
     #[inline]
     pub(crate) fn len(&self) -> usize {
         self.layout.bytes()
@@ -110,10 +104,7 @@ impl<'a> Transfer<'a> {
     fn prefault(&self, copy: &RegionCopy<'_>) {
         let is_fresh = matches!(self.ends[0].backing, Backing::Fresh { .. });
         if is_fresh && copy.len() >= 4 * pages::HUGE_PAGE && self.route() == Route::Staged {
-            // SAFETY: the destination is dense RAM that is about to be overwritten.
-            pages::prefault(unsafe {
-                std::slice::from_raw_parts_mut(copy.ends()[0].place.pointer(), copy.len())
-            });
+            direct::prefault(copy.ends()[0]);
         }
     }
 

@@ -1,5 +1,4 @@
 //! Where a queued transfer runs: on a stream, on the caller's thread or on a worker.
-#![forbid(unsafe_code)]
 
 use super::Transfer;
 use crate::{

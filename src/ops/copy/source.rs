@@ -1,5 +1,4 @@
 //! Copying a borrowed source, so that a queued call can return before its transfer has run.
-#![forbid(unsafe_code)]
 
 use super::Transfer;
 use crate::{

@@ -1,4 +1,5 @@
 //! Reads and writes at a position in a file, however it was opened. Nothing here knows of devices.
+#![forbid(unsafe_code)]
 
 use std::{fs::File, io, mem::MaybeUninit};
 
@@ -100,10 +101,10 @@ pub(super) fn write_at(file: &File, data: &[u8], position: u64) -> io::Result<us
 /// Windows reads only into initialised memory.
 #[cfg(windows)]
 fn read_at(file: &File, buffer: &mut [MaybeUninit<u8>], position: u64) -> io::Result<usize> {
-    buffer.fill(MaybeUninit::new(0));
-    // SAFETY: every byte was just initialised.
-    let bytes = unsafe { std::slice::from_raw_parts_mut(buffer.as_mut_ptr().cast(), buffer.len()) };
-    std::os::windows::fs::FileExt::seek_read(file, bytes, position)
+    let mut bytes = vec![0; buffer.len().min(256 << 10)];
+    let count = std::os::windows::fs::FileExt::seek_read(file, &mut bytes, position)?;
+    buffer.iter_mut().zip(&bytes[..count]).for_each(|(to, &byte)| *to = MaybeUninit::new(byte));
+    Ok(count)
 }
 
 #[cfg(windows)]

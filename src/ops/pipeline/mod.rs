@@ -26,7 +26,7 @@ use super::direct;
 use crate::{
     Error, Result,
     base::{ALIGNMENT, Backoff},
-    cpu::team::{IDLE_LIMIT, Team},
+    cpu::team::Team,
     device::Ring,
     layout::Role,
     schedule::JobGroup,
@@ -68,8 +68,7 @@ pub(super) fn run<'a>(transfer: Pipelined<'a>, ring: Option<Ring<'a>>) -> Result
     });
     let capacity = (transfer.cost / transfer.tuning.piece).clamp(64, MAX_PIECES);
     // SAFETY: the team goes into a local, which is dropped.
-    let mut pipeline =
-        Pipeline::new(unsafe { Team::new(capacity, IDLE_LIMIT) }, engine.transpose()?);
+    let mut pipeline = Pipeline::new(unsafe { Team::new(capacity) }, engine.transpose()?);
     pipeline.push(transfer);
     loop {
         // There is no need to move the rest of a transfer that has failed.

@@ -6,7 +6,6 @@ use super::{Checked, Waits, World, judge, require, same_bytes};
 use crate::{
     Domain, Event, MemoryHandle, Queue, Result,
     access::{Access, Claims},
-    driver::Command,
     ops::Cleared,
     ops::Work,
     schedule::{Connection, Cost, Placement, Recorder},
@@ -238,11 +237,10 @@ impl Work for Burden {
         Placement::Stream(Cost::Large, None)
     }
 
-    fn submit(&self, _: Cleared<'_>, recorder: &mut Recorder<'_>) -> Result<()> {
-        let (dst, len) = (self.ballast.piece().place(0), self.ballast.len());
-        let fill = Command::Fill { dst, len, pattern: b"busy" };
-        // SAFETY: the gate has cleared the ballast, whose address and length the pattern divides.
-        (0..self.rounds).try_for_each(|_| unsafe { recorder.submit(fill, false) })
+    fn submit(&self, cleared: Cleared<'_>, recorder: &mut Recorder<'_>) -> Result<()> {
+        let fill = self.ballast.piece().fill(.., b"busy")?;
+        recorder
+            .in_a_row(|recorder| (0..self.rounds).try_for_each(|_| fill.submit(cleared, recorder)))
     }
 
     fn run(&self, cleared: Cleared<'_>) -> Result<()> {
