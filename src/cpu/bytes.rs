@@ -54,7 +54,11 @@ impl Stores {
     }
 
     /// Writes `tile` over and over, starting `phase` bytes into it.
+    #[inline]
     pub(crate) fn repeat(self, dst: &mut [u8], tile: &[u8], phase: usize) {
+        if (self, phase) == (Stores::Cached, 0) {
+            return fill(dst, tile);
+        }
         let (first, rest) = dst.split_at_mut(dst.len().min(tile.len() - phase));
         self.copy_slice(first, &tile[phase..][..first.len()]);
         rest.chunks_mut(tile.len()).for_each(|it| self.copy_slice(it, &tile[..it.len()]));

@@ -82,8 +82,13 @@ pub(super) fn copy_in_parallel(copy: &RegionCopy<'_>, stores: Stores, tuning: &T
 /// Repeats `pattern` over the region, on this thread.
 #[inline]
 pub(super) fn fill_piece(dst: Region<'_>, pattern: &[u8]) {
-    // SAFETY: the region is the operation's to write.
-    bytes::fill(unsafe { slice::from_raw_parts_mut(dst.pointer(), dst.len()) }, pattern);
+    repeat(dst, pattern, 0, Stores::Cached);
+}
+
+#[inline]
+fn repeat(dst: Region<'_>, tile: &[u8], phase: usize, stores: Stores) {
+    // SAFETY: the region is this thread's to write.
+    stores.repeat(unsafe { slice::from_raw_parts_mut(dst.pointer(), dst.len()) }, tile, phase);
 }
 
 /// Faults in a region that is about to be overwritten. A fault inside a system call would lock the
@@ -111,18 +116,10 @@ pub(super) fn fill(dst: Region<'_>, pattern: &[u8], tuning: &Tuning) {
     const TILE: usize = 16 << 10;
     let whole_lines = if pattern.len() <= 256 { 64 } else { 1 };
     let repeated = pattern.repeat((TILE / pattern.len()).next_multiple_of(whole_lines));
-    let tile = if repeated.is_empty() { pattern } else { &repeated };
     let stores = stores_for(dst.len(), tuning);
+    let is_memset = pattern.len() == 1 && stores == Stores::Cached;
+    let tile = if repeated.is_empty() || is_memset { pattern } else { &repeated };
     copiers::for_each_piece(threads(), dst.len(), piece_for(dst.len(), tuning), |range| {
-        let (phase, part) = (range.start % tile.len(), dst.slice(range));
-        match (stores, pattern) {
-            (Stores::Cached, [_]) => fill_piece(part, pattern),
-            // SAFETY: the part is this thread's to write.
-            _ => stores.repeat(
-                unsafe { slice::from_raw_parts_mut(part.pointer(), part.len()) },
-                tile,
-                phase,
-            ),
-        }
+        repeat(dst.slice(range.clone()), tile, range.start % tile.len(), stores);
     });
 }
