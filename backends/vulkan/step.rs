@@ -92,9 +92,6 @@ pub(super) unsafe fn record(
     let mut shared: Vec<_> = buffers.filter(|it| it.is_shared).map(|it| it.raw).collect();
     shared.sort_unstable();
     shared.dedup();
-    // A queue has no stages but those of these steps, so naming all of them orders no more.
-    let (all, flags) = (Stage::ALL_COMMANDS, vk::DependencyFlags::empty());
-    let (written, used) = (Access::MEMORY_WRITE, Access::MEMORY_READ | Access::MEMORY_WRITE);
     let hand_over = |[from, to]: [u32; 2], [made_available, made_visible]: [Access; 2]| {
         let transfer = vk::BufferMemoryBarrier::default()
             .src_queue_family_index(from)
@@ -102,20 +99,29 @@ pub(super) unsafe fn record(
             .src_access_mask(made_available)
             .dst_access_mask(made_visible)
             .size(vk::WHOLE_SIZE);
+        let (all, flags) = (Stage::ALL_COMMANDS, vk::DependencyFlags::empty());
         for &buffer in &shared {
             let transfer = [transfer.buffer(buffer)];
             // SAFETY: the caller's condition.
             unsafe { device.cmd_pipeline_barrier(commands, all, all, flags, &[], &transfer, &[]) };
         }
     };
+    // A queue that only transfers must not be told of shaders.
+    let has_dispatch = steps.iter().any(|step| matches!(step.call, Call::Dispatch(_)));
+    let (mut stages, mut writes, mut reads) =
+        (Stage::TRANSFER, Access::TRANSFER_WRITE, Access::TRANSFER_READ);
+    if has_dispatch {
+        stages |= Stage::COMPUTE_SHADER;
+        (writes, reads) = (writes | Access::SHADER_WRITE, reads | Access::SHADER_READ);
+    }
+    hand_over([vk::QUEUE_FAMILY_EXTERNAL, adapter.family], [Access::NONE, reads | writes]);
     let barrier = |later, access| {
-        let memory =
-            [vk::MemoryBarrier::default().src_access_mask(written).dst_access_mask(access)];
-        // SAFETY: the caller's condition.
-        unsafe { device.cmd_pipeline_barrier(commands, all, later, flags, &memory, &[], &[]) };
+        let memory = [vk::MemoryBarrier::default().src_access_mask(writes).dst_access_mask(access)];
+        let flags = vk::DependencyFlags::empty();
+        // SAFETY: the caller's condition. The queue has the stages that its steps use.
+        unsafe { device.cmd_pipeline_barrier(commands, stages, later, flags, &memory, &[], &[]) };
     };
-    let order = || barrier(all, used);
-    hand_over([vk::QUEUE_FAMILY_EXTERNAL, adapter.family], [Access::NONE, used]);
+    let order = || barrier(stages, reads | writes);
     let mut unordered = 0;
     for (index, step) in steps.iter().enumerate() {
         let earlier = &steps[unordered..index];
@@ -143,8 +149,12 @@ pub(super) unsafe fn record(
             }
         }
     }
+    if has_dispatch {
+        // The next submission's first barrier may name transfers alone.
+        order();
+    }
     if !steps.is_empty() {
         barrier(Stage::HOST, Access::HOST_READ | Access::HOST_WRITE);
     }
-    hand_over([adapter.family, vk::QUEUE_FAMILY_EXTERNAL], [written, Access::NONE]);
+    hand_over([adapter.family, vk::QUEUE_FAMILY_EXTERNAL], [writes, Access::NONE]);
 }
