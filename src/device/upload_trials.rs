@@ -3,6 +3,7 @@
 //! Past the cache, each byte crosses the memory bus three times. Through it, the copy engine may
 //! find the ring in the shared cache, but the copiers are slower. Which wins differs from one
 //! machine to the next by a fifth either way, so each device tries both on its own uploads.
+//! It starts through the cache, which wins on the machines that the figures come from.
 #![forbid(unsafe_code)]
 
 use std::time::Duration;
@@ -23,7 +24,11 @@ struct Record {
 
 impl Record {
     fn way(&self, faster: bool) -> Stores {
-        if (self.speeds[1] > self.speeds[0]) == faster { Stores::Cached } else { Stores::Streaming }
+        if (self.speeds[1] >= self.speeds[0]) == faster {
+            Stores::Cached
+        } else {
+            Stores::Streaming
+        }
     }
 }
 
@@ -34,7 +39,7 @@ impl UploadTrials {
     pub(crate) fn choose(&self) -> Stores {
         let mut record = self.0.lock();
         record.uploads = record.uploads.wrapping_add(1);
-        // The first upload also pays for its ring, so the second is streamed too.
+        // The first upload also pays for its ring, so the second goes the same way.
         let tries_slower = record.uploads % RETRY_EVERY == 3;
         record.way(!tries_slower)
     }
