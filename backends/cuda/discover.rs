@@ -88,6 +88,5 @@ fn describe(library: Library, ordinal: i32) -> Result<Cuda> {
         longest_pitch,
         context: Default::default(),
         helpers: Default::default(),
-        spare_events: Default::default(),
     })
 }

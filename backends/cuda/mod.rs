@@ -38,7 +38,6 @@ pub(crate) struct Cuda {
     longest_pitch: usize,
     context: OnceCell<Context>,
     helpers: OnceLock<Option<Vec<usize>>>,
-    spare_events: event::Spares,
 }
 
 /// A `CUcontext` that lives as long as the process.

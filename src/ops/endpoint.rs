@@ -9,6 +9,7 @@ use super::{
 use crate::{
     Domain, Result,
     access::{Access, Allocation, Claim, Piece},
+    base::ALIGNMENT,
     cpu::pages,
     device::{Device, pool::Scratch},
     layout::{Layout, Role},
@@ -104,9 +105,10 @@ impl<'a> Endpoint<'a> {
 
     /// `len` bytes of new RAM that only its clones know of. They keep `also` alive.
     pub(super) fn temporary(len: usize, also: impl Send + Sync + 'static) -> Result<Self> {
-        // Words, so that any item is aligned in them.
-        let mut words = pages::reserve::<u64>(len.div_ceil(size_of::<u64>()))?;
-        let (address, owner) = (words.as_mut_ptr() as usize, Arc::new((words, also)));
+        // The system copies to and from whole cache lines faster.
+        let mut vec = pages::reserve::<u8>(len.saturating_add(ALIGNMENT))?;
+        let address = (vec.as_mut_ptr() as usize).next_multiple_of(ALIGNMENT);
+        let owner = Arc::new((vec, also));
         Ok(Self::new(Backing::Fresh { owner: Some(owner), is_lent: false }, address, len))
     }
 
