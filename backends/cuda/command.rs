@@ -25,7 +25,6 @@ fn address(place: Place) -> sys::CUdeviceptr {
 
 impl Cuda {
     /// The context must be current. The conditions of `Driver::submit` apply.
-    #[inline]
     pub(super) unsafe fn enqueue(&self, stream: sys::CUstream, command: Command<'_>) -> Result<()> {
         // SAFETY: each arm passes on places, lengths and fences that the caller vouches for.
         unsafe {

@@ -86,13 +86,11 @@ pub(super) fn is_fatal(status: c_int) -> bool {
     matches!(status, 4 | 214 | 220 | 226 | 700 | 702 | 709 | 710 | 714..=719 | 721 | 911)
 }
 
-#[inline]
 pub(crate) fn check(call: &'static str, status: c_int) -> Result<()> {
     if status == 0 { Ok(()) } else { Err(error(call, status)) }
 }
 
 /// The result of one of cudarc's wrappers, in our terms.
-#[inline]
 pub(crate) fn translate<T>(call: &'static str, result: Result<T, DriverError>) -> Result<T> {
     result.map_err(|DriverError(status)| error(call, status as c_int))
 }

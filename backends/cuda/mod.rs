@@ -49,7 +49,6 @@ pub(crate) struct Entered(Option<sys::CUcontext>);
 
 impl Context {
     /// Makes this the thread's current context.
-    #[inline]
     pub(crate) fn enter(self) -> Result<Entered> {
         let ours = self.0 as sys::CUcontext;
         // SAFETY: a `Context` exists only once the driver is started.
@@ -64,7 +63,6 @@ impl Context {
 }
 
 impl Drop for Entered {
-    #[inline]
     fn drop(&mut self) {
         if let Some(theirs) = self.0 {
             // SAFETY: the context, or null, was current on this thread a moment ago.
@@ -74,14 +72,12 @@ impl Drop for Entered {
 }
 
 impl Cuda {
-    #[inline]
     pub(crate) fn context(&self) -> Result<Context> {
         // SAFETY: the device came from the driver.
         let retain = || unsafe { cu!(cuDevicePrimaryCtxRetain(out, self.device)) };
         self.context.get_or_try_init(|| Ok(Context(retain()? as usize))).copied()
     }
 
-    #[inline]
     fn enter(&self) -> Result<Entered> {
         self.context()?.enter()
     }

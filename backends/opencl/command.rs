@@ -60,7 +60,6 @@ fn mem(place: Place) -> cl_mem {
 }
 
 /// The memory that a command uses.
-#[inline]
 fn places(command: Command<'_>) -> SmallVec<[Place; 8]> {
     use Command::*;
     match command {

@@ -37,7 +37,6 @@ pub(super) fn is_on() -> bool {
 }
 
 /// Runs `call`, which must be fit to run on any thread although it is not `Send`.
-#[inline]
 pub(super) unsafe fn call<T>(mut call: impl FnMut() -> Option<T>) -> Option<T> {
     let Some(sender) = CONFINED.get() else { return call() };
     let mut result = None;

@@ -30,7 +30,6 @@ type Named = BTreeMap<usize, Arc<LastRelease>>;
 pub(super) struct Attached(OnceLock<Mutex<HashMap<usize, Weak<LastRelease>>>>);
 
 impl Attached {
-    #[inline]
     pub(super) fn among(&self, places: impl IntoIterator<Item = Place>) -> Named {
         let Some(buffers) = self.0.get().map(Mutex::lock) else { return Named::new() };
         let objects = places.into_iter().filter(|it| it.kind == Kind::OpenCl).map(|it| it.object);

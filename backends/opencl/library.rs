@@ -10,7 +10,6 @@ use cl3::{OpenClRuntime, error_codes as codes, types::cl_int};
 use crate::{DriverCode, Error, Result};
 
 /// Makes one call, whose arguments must be valid. `None` means that the function is missing.
-#[inline]
 pub(super) unsafe fn call<T>(mut call: impl FnMut(&OpenClRuntime) -> Option<T>) -> Option<T> {
     let loader = cl3::load_library().as_ref().ok()?;
     // SAFETY: the closure only makes an OpenCL call.
@@ -89,7 +88,6 @@ impl Drop for Owned {
     }
 }
 
-#[inline]
 pub(super) fn check((call, status): (&'static str, Option<cl_int>)) -> Result<()> {
     match status.unwrap_or(codes::DLOPEN_FUNCTION_NOT_AVAILABLE) {
         0 => Ok(()),

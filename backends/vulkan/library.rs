@@ -14,7 +14,6 @@ pub(crate) trait Named<T> {
 }
 
 impl<T> Named<T> for VkResult<T> {
-    #[inline]
     fn named(self, call: &'static str) -> Result<T> {
         self.map_err(|code| match code {
             vk::Result::ERROR_DEVICE_LOST => Error::lost(describe(call, code)),
@@ -26,7 +25,6 @@ impl<T> Named<T> for VkResult<T> {
         })
     }
 
-    #[inline]
     fn or_lost(self, call: &'static str) -> Result<T> {
         self.map_err(|code| Error::lost(describe(call, code)))
     }

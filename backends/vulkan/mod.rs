@@ -46,7 +46,6 @@ pub(crate) struct Vulkan {
 }
 
 impl Vulkan {
-    #[inline]
     pub(crate) fn context(&self) -> Result<&'static Context> {
         let open = || super::signals::preserved(|| Context::open(&self.adapter));
         self.context.get_or_try_init(|| Ok(Box::leak(Box::new(open()?)))).copied()

@@ -35,7 +35,6 @@ pub(crate) enum Access {
 }
 
 impl Access {
-    #[inline]
     pub(super) fn is_exclusive(self) -> bool {
         self != Access::Read
     }
@@ -60,7 +59,6 @@ pub(crate) struct Claim<'a> {
 }
 
 impl<'a> Claim<'a> {
-    #[inline]
     pub(crate) fn new(
         allocation: &'a Arc<Allocation>,
         range: Range<usize>,
@@ -112,13 +110,11 @@ pub(crate) type Zero = fn(&Arc<Allocation>, Range<usize>) -> Result<Option<SyncP
 /// Held while entering allocations that two threads may claim in opposite orders.
 static SHARED_RANGES: Mutex<()> = Mutex::new(());
 
-#[inline]
 fn takes_turns(claims: &[Claim<'_>]) -> bool {
     claims.iter().any(|claim| claim.allocation.takes_turns())
 }
 
 /// Whether the devices can still be called. If not, nothing has changed.
-#[inline]
 pub(crate) fn check_devices(claims: &[Claim<'_>]) -> Result<()> {
     if crate::base::process::is_fast_path_open() {
         return Ok(());
@@ -135,7 +131,6 @@ pub(crate) fn check_devices(claims: &[Claim<'_>]) -> Result<()> {
 
 /// Records the work that `point` stands for, and adds what it must wait for to `after`. Even on an
 /// error, the work must wait for those, and then have its outcome [noted](note_outcome).
-#[inline]
 pub(crate) fn enter(
     claims: &[Claim<'_>],
     point: &SyncPoint,
@@ -152,7 +147,6 @@ pub(crate) fn enter(
 }
 
 /// Runs `work` on this thread, once the claims are free.
-#[inline]
 pub(crate) fn pass<T>(
     claims: &[Claim<'_>],
     zero: Zero,
@@ -179,7 +173,6 @@ pub(crate) fn pass<T>(
 }
 
 /// Does `work`, whose dependencies have ended, unless what it reads is spoiled.
-#[inline]
 fn carry_out<T>(
     claims: &[Claim<'_>],
     admitted: Result<()>,
@@ -189,7 +182,6 @@ fn carry_out<T>(
 }
 
 /// A failure spoils what the work was to write, and a success heals what it overwrites.
-#[inline]
 pub(crate) fn note_outcome<T>(claims: &[Claim<'_>], outcome: Result<T>) -> Result<T> {
     for claim @ Claim { allocation, access, .. } in claims {
         match &outcome {
@@ -202,7 +194,6 @@ pub(crate) fn note_outcome<T>(claims: &[Claim<'_>], outcome: Result<T>) -> Resul
 }
 
 /// Fails if a device cannot be called, or if what the claims read is spoiled.
-#[inline]
 pub(crate) fn check_usable(claims: &[Claim<'_>]) -> Result<()> {
     let mut reads = claims.iter().filter(|claim| claim.access.reads());
     check_devices(claims)?;

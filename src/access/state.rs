@@ -46,7 +46,6 @@ impl AccessState {
     }
 
     /// In a forked child, drops the parent's queued work that changes no byte of the user's.
-    #[inline]
     pub(super) fn follow_fork(&mut self) {
         if !self.generation.is_current() {
             self.generation = Generation::current();

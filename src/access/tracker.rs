@@ -54,7 +54,6 @@ pub(super) struct Tracker {
 }
 
 impl Tracker {
-    #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.writes.0.is_empty() && self.reads.is_empty()
     }

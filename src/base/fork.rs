@@ -35,7 +35,6 @@ thread_local! {
 pub(crate) struct NoFork(PhantomData<*const ()>);
 
 impl NoFork {
-    #[inline]
     pub(crate) fn new() -> Self {
         if !cfg!(memdom_model) && DEPTH.replace(DEPTH.get() + 1) == 0 {
             watch();
@@ -52,7 +51,6 @@ impl NoFork {
 }
 
 impl Drop for NoFork {
-    #[inline]
     fn drop(&mut self) {
         if !cfg!(memdom_model) && DEPTH.replace(DEPTH.get() - 1) == 1 {
             HOLDERS[own_shard()].fetch_sub(1, Ordering::Release);
@@ -62,7 +60,6 @@ impl Drop for NoFork {
 
 /// Installs the fork handlers. A `Once` could itself be caught by a fork, so threads that race
 /// here may each install them, and the handlers allow for that.
-#[inline]
 pub(crate) fn watch() {
     static WATCHING: AtomicBool = AtomicBool::new(false);
     if !WATCHING.load(Ordering::Acquire) {

@@ -15,7 +15,6 @@ pub(crate) fn insert(base: usize) {
     SlowPath::Leaked.raise();
 }
 
-#[inline]
 pub(crate) fn contains(base: usize) -> bool {
     SlowPath::Leaked.is_raised() && LEAKED.lock().contains(&base)
 }

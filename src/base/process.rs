@@ -43,7 +43,6 @@ impl SlowPath {
         SLOW_PATHS.fetch_and(!(self as u32), Ordering::Relaxed);
     }
 
-    #[inline]
     pub(crate) fn is_raised(self) -> bool {
         SLOW_PATHS.load(Ordering::Relaxed) & self as u32 != 0
     }
@@ -59,12 +58,10 @@ impl Generation {
         Self(FORKS.load(Ordering::Relaxed))
     }
 
-    #[inline]
     pub(crate) fn is_current(self) -> bool {
         self.0 == FORKS.load(Ordering::Relaxed)
     }
 
-    #[inline]
     pub(crate) fn check(self) -> Result<()> {
         if self.is_current() {
             return Ok(());
@@ -101,7 +98,6 @@ impl<T: ?Sized> Clone for Unforked<T> {
 impl<T: ?Sized> Deref for Unforked<T> {
     type Target = Arc<T>;
 
-    #[inline]
     fn deref(&self) -> &Arc<T> {
         &self.0
     }
@@ -130,7 +126,6 @@ impl<T> PerProcess<T> {
         Self(OnceLock::new())
     }
 
-    #[inline]
     pub(crate) fn get(&self) -> Option<&T> {
         let mut version = self.0.get()?;
         while !version.generation.is_current() {
@@ -139,7 +134,6 @@ impl<T> PerProcess<T> {
         Some(&version.value)
     }
 
-    #[inline]
     pub(crate) fn get_or_init(&self, make: impl Fn() -> T) -> &T {
         self.get().unwrap_or_else(|| self.init(make))
     }

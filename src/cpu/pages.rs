@@ -103,7 +103,6 @@ pub(crate) fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
     Ok(vec)
 }
 
-#[inline]
 pub(crate) fn prefer_huge_pages(address: usize, len: usize) {
     let start = address.next_multiple_of(HUGE_PAGE);
     let end = (address + len) / HUGE_PAGE * HUGE_PAGE;

@@ -83,7 +83,6 @@ pub(crate) fn listing(kind: Kind) -> Listing {
     }
 }
 
-#[inline]
 pub(crate) fn host() -> &'static Device {
     match LISTINGS[0].listing.get().map_or_else(|| listing(Kind::Host).devices, |it| it.devices) {
         [Ok(host)] => host,

@@ -43,7 +43,6 @@ impl Domain {
     }
 
     /// The kind of memory.
-    #[inline]
     pub fn kind(&self) -> Kind {
         self.info().kind
     }
@@ -59,17 +58,14 @@ impl Domain {
         self.slot().pool.set_plain(plain);
     }
 
-    #[inline]
     pub(crate) fn device(&self) -> &Device {
         &self.device
     }
 
-    #[inline]
     pub(crate) fn slot(&self) -> &Slot {
         &self.device.slots[self.slot]
     }
 
-    #[inline]
     pub(crate) fn info(&self) -> &KindInfo {
         &self.slot().info
     }

@@ -74,7 +74,6 @@ pub(crate) enum DeviceRef {
 impl Deref for DeviceRef {
     type Target = Device;
 
-    #[inline]
     fn deref(&self) -> &Device {
         match self {
             DeviceRef::Discovered(device) => device,
@@ -132,12 +131,10 @@ impl Device {
         device
     }
 
-    #[inline]
     pub(crate) fn info(&self) -> &DeviceInfo {
         self.connection.info()
     }
 
-    #[inline]
     pub(crate) fn is(&self, other: &Device) -> bool {
         std::ptr::eq(self, other)
     }
@@ -147,7 +144,6 @@ impl Device {
     }
 
     /// Takes a block for a handle, making room if there is none.
-    #[inline]
     pub(crate) fn allocate(&self, slot: usize, len: usize) -> Result<Block> {
         let pool = &self.slots[slot].pool;
         match pool.take(len) {

@@ -148,7 +148,6 @@ impl Tuning {
     }
 
     /// How long a copy or fill of this cost takes. A card's own memory is far faster than its link.
-    #[inline]
     pub(crate) fn cost_class(&self, cost: usize, stays_on_device: bool) -> Cost {
         match if stays_on_device && !self.shares_ram { cost / 64 } else { cost } {
             cost if cost <= self.small_up_to => Cost::Small,

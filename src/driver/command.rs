@@ -112,7 +112,6 @@ pub(crate) enum Command<'a> {
 
 impl Command<'_> {
     /// Whether each range that it may touch passes `check`. Where they cannot be listed, it is not so.
-    #[inline]
     pub(crate) fn touches_only(&self, check: impl Fn(Place, usize) -> bool) -> bool {
         let rows_pass = |(at, pitch): (Place, usize), width: usize, rows: usize| {
             check(at, pitch.saturating_mul(rows - 1).saturating_add(width))

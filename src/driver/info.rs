@@ -150,13 +150,11 @@ impl DeviceInfo {
     }
 
     /// Whether what this device has pinned is pinned for `other` too.
-    #[inline]
     pub(crate) fn pins_for(&self, other: &Self) -> bool {
         self.api == other.api && self.pins_by_address()
     }
 
     /// Whether this is the host itself, which has no driver and no streams.
-    #[inline]
     pub(crate) fn is_host(&self) -> bool {
         self.api == Kind::Host
     }

@@ -59,7 +59,6 @@ pub(crate) enum Layout {
 }
 
 impl Layout {
-    #[inline]
     pub(crate) fn bytes(&self) -> usize {
         match self {
             Layout::Flat(len) => *len,
@@ -68,7 +67,6 @@ impl Layout {
         }
     }
 
-    #[inline]
     pub(crate) fn runs(&self) -> usize {
         match self {
             Layout::Flat(_) => 1,
@@ -78,7 +76,6 @@ impl Layout {
     }
 
     /// The bounding range of one end, whose strides are not negative.
-    #[inline]
     pub(crate) fn span(&self, role: Role) -> Range<usize> {
         match self {
             Layout::Flat(len) => 0..*len,
@@ -88,7 +85,6 @@ impl Layout {
     }
 
     /// Where one end starts, if it lies in packed order with no gaps.
-    #[inline]
     pub(crate) fn dense(&self, role: Role) -> Option<usize> {
         match self {
             Layout::Flat(_) => Some(0),
@@ -106,7 +102,6 @@ impl Layout {
         }
     }
 
-    #[inline]
     pub(crate) fn whole(&self) -> Window<'_> {
         Window { layout: self, range: 0..self.bytes(), packed: None }
     }
@@ -123,24 +118,20 @@ pub(crate) struct Window<'a> {
 
 impl Window<'_> {
     /// One run of `len` bytes.
-    #[inline]
     pub(crate) fn flat(len: usize) -> Self {
         static ENDLESS: Layout = Layout::Flat(usize::MAX);
         Self { layout: &ENDLESS, range: 0..len, packed: None }
     }
 
-    #[inline]
     pub(crate) fn is_flat(&self) -> bool {
         matches!(self.layout, Layout::Flat(_))
     }
 
-    #[inline]
     pub(crate) fn mean_run(&self) -> usize {
         if self.is_flat() { self.len() } else { self.layout.bytes() / self.layout.runs() }
     }
 
     /// The length of a flat copy that takes one thread as long.
-    #[inline]
     pub(crate) fn cost(&self) -> usize {
         let starts = if self.is_flat() { 0 } else { self.len() / self.mean_run() };
         self.len().saturating_add(starts.saturating_mul(RUN_COST))
@@ -163,7 +154,6 @@ impl Window<'_> {
         self.dense(role).map_or_else(|| self.layout.span(role), |start| start..start + self.len())
     }
 
-    #[inline]
     pub(crate) fn len(&self) -> usize {
         self.range.end - self.range.start
     }
@@ -183,7 +173,6 @@ impl Window<'_> {
     }
 
     /// Where one end of the window starts, if it has no gaps.
-    #[inline]
     pub(crate) fn dense(&self, role: Role) -> Option<usize> {
         if self.packed == Some(role) {
             return Some(0);
@@ -192,7 +181,6 @@ impl Window<'_> {
     }
 
     /// Where both ends start, if the window is one flat copy.
-    #[inline]
     pub(crate) fn as_run(&self) -> Option<[usize; 2]> {
         Some([self.dense(Role::Dst)?, self.dense(Role::Src)?])
     }

@@ -21,7 +21,6 @@ fn stores_for(total: usize, tuning: &Tuning) -> Stores {
 }
 
 /// Copies on this thread.
-#[inline]
 pub(super) fn copy_piece(copy: &RegionCopy<'_>, stores: Stores) {
     let ([dst, src], window) = (copy.ends().map(|end| end.pointer()), copy.window());
     let is_grid = matches!(copy.window().layout, Layout::Grid(_));
@@ -39,13 +38,11 @@ pub(super) fn copy_piece(copy: &RegionCopy<'_>, stores: Stores) {
 }
 
 /// Copies all of the source to the start of the destination, on this thread.
-#[inline]
 pub(super) fn copy_run(ends: [Region<'_>; 2]) {
     copy_piece(&RegionCopy::run(ends, ends[1].len()), Stores::Cached);
 }
 
 /// Copies on as many threads as that is worth.
-#[inline]
 pub(super) fn copy(copy: &RegionCopy<'_>, tuning: &Tuning) {
     let cost = copy.window().cost();
     if cost < tuning.parallel_from || is_shift(copy) {
@@ -75,12 +72,10 @@ pub(super) fn stores_for_copy(copy: &RegionCopy<'_>, tuning: &Tuning) -> Stores 
 }
 
 /// Repeats `pattern` over the region, on this thread.
-#[inline]
 pub(super) fn fill_piece(dst: Region<'_>, pattern: &[u8]) {
     repeat(dst, pattern, 0, Stores::Cached);
 }
 
-#[inline]
 fn repeat(dst: Region<'_>, tile: &[u8], phase: usize, stores: Stores) {
     // SAFETY: the region is this thread's to write.
     stores.repeat(unsafe { slice::from_raw_parts_mut(dst.pointer(), dst.len()) }, tile, phase);
@@ -100,7 +95,6 @@ pub(super) fn prefault(dst: Region<'_>) {
     });
 }
 
-#[inline]
 pub(super) fn fill(dst: Region<'_>, pattern: &[u8], tuning: &Tuning) {
     // A fill loads nothing, so threads make up for their waking only at twice a copy's size.
     let threads = || tuning.threads_for(dst.len() / 2);

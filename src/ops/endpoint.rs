@@ -47,7 +47,6 @@ pub(crate) struct Endpoint<'a> {
 
 impl Piece {
     /// The piece from `offset` on.
-    #[inline]
     pub(crate) fn end(&self, offset: usize) -> Endpoint<'static> {
         Endpoint::new(Backing::Handle(self.allocation.clone()), self.offset, self.len).skip(offset)
     }
@@ -56,7 +55,6 @@ impl Piece {
 impl<'a> Endpoint<'a> {
     pub(crate) const MISSING: Self = Self::new(Backing::Missing, 0, UNBOUNDED);
 
-    #[inline]
     const fn new(backing: Backing, offset: usize, len: usize) -> Self {
         Self { backing, offset, len, borrow: PhantomData }
     }
@@ -66,7 +64,6 @@ impl<'a> Endpoint<'a> {
         Self::new(Backing::Handle(allocation.clone()), range.start, range.len())
     }
 
-    #[inline]
     pub(crate) fn source(data: &'a [u8]) -> Self {
         Self::new(Backing::Ram { role: Role::Src, owner: None }, data.as_ptr() as usize, data.len())
     }
@@ -78,7 +75,6 @@ impl<'a> Endpoint<'a> {
         Self::new(Backing::Ram { role: Role::Src, owner: Some(owner) }, offset, len)
     }
 
-    #[inline]
     pub(crate) fn destination(out: &'a mut [u8]) -> Self {
         let address = out.as_mut_ptr() as usize;
         Self::new(Backing::Ram { role: Role::Dst, owner: None }, address, out.len())
@@ -125,12 +121,10 @@ impl<'a> Endpoint<'a> {
         Self::new(Backing::Fresh { owner: Some(owner), is_lent: false }, address, len)
     }
 
-    #[inline]
     pub(crate) fn len(&self) -> usize {
         self.len
     }
 
-    #[inline]
     pub(crate) fn skip(mut self, bytes: usize) -> Self {
         self.offset += bytes;
         if self.len != UNBOUNDED {
@@ -140,13 +134,11 @@ impl<'a> Endpoint<'a> {
     }
 
     /// Whether it can be this end of `layout`.
-    #[inline]
     pub(super) fn fits(&self, layout: &Layout, role: Role) -> bool {
         !matches!(self.backing, Backing::Ram { role: own, .. } if own != role)
             && (self.len == UNBOUNDED || layout.span(role).end <= self.len)
     }
 
-    #[inline]
     pub(crate) fn domain(&self) -> Option<&Domain> {
         match &self.backing {
             Backing::Handle(allocation) => Some(&allocation.domain),
@@ -155,7 +147,6 @@ impl<'a> Endpoint<'a> {
         }
     }
 
-    #[inline(always)]
     pub(super) fn location(&self) -> Location<'_> {
         match &self.backing {
             Backing::Handle(of) => Location {
@@ -170,7 +161,6 @@ impl<'a> Endpoint<'a> {
     }
 
     /// The memory, for the operation that claims this end.
-    #[inline]
     pub(super) fn region<'b>(&'b self, _: Cleared<'b>) -> Region<'b> {
         assert!(!matches!(self.backing, Backing::Missing));
         // SAFETY: the gate has cleared a handle's memory, and keeps it until the work ends. Other
@@ -190,7 +180,6 @@ impl<'a> Endpoint<'a> {
     }
 
     /// The claim on this end of a layout, unless it is empty or is not a handle's.
-    #[inline]
     pub(super) fn claim<'b>(
         &'b self,
         (layout, role): (&'b Layout, Role),
@@ -204,7 +193,6 @@ impl<'a> Endpoint<'a> {
     }
 
     /// Whether a failure of a stream of `connection` would take this memory with it.
-    #[inline]
     pub(super) fn belongs_to(&self, connection: &Connection) -> bool {
         self.domain().is_some_and(|domain| std::ptr::eq(&*domain.device().connection, connection))
     }
@@ -217,7 +205,6 @@ impl<'a> Endpoint<'a> {
     }
 
     /// What must outlive submitted work. The gate sees to a handle's memory.
-    #[inline]
     pub(super) fn owner(&self) -> Option<KeepAlive> {
         match &self.backing {
             Backing::Handle(_) | Backing::Missing => None,

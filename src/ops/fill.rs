@@ -31,7 +31,6 @@ pub(crate) struct Fill<'a> {
 
 impl<'a> Fill<'a> {
     /// The layout is flat or a grid, and lies within `dst`. The pattern is not empty.
-    #[inline]
     pub(crate) fn new(
         operation: &'static str,
         dst: Endpoint<'static>,
@@ -50,7 +49,6 @@ impl<'a> Fill<'a> {
     }
 
     /// Copies the pattern, for `timeline`. A long one waits for the queue if there is no room for it.
-    #[inline]
     pub(crate) fn into_owned(self, timeline: &Arc<Timeline>) -> Result<Fill<'static>> {
         let (staging, len) = (&self.dst.location().device.rings, self.pattern.len());
         let _reservation = (len > LONG_PATTERN).then(|| {
@@ -65,7 +63,6 @@ impl<'a> Fill<'a> {
         Ok(Fill { operation, dst, layout, pattern: pattern.into(), _reservation })
     }
 
-    #[inline]
     fn is_by_host(&self) -> bool {
         let dst = self.dst.location();
         let (tuning, len) = (&dst.device.tuning, self.layout.bytes());
@@ -116,7 +113,6 @@ impl Work for Fill<'_> {
         Some(Label { operation: self.operation, domain, bytes: self.layout.bytes() })
     }
 
-    #[inline]
     fn claims(&self) -> Claims<'_> {
         let access = if self.operation.is_empty() { Access::Zero } else { Access::Overwrite };
         self.dst.claim((&self.layout, Role::Dst), access).into_iter().collect()
@@ -126,7 +122,6 @@ impl Work for Fill<'_> {
         if self.is_by_host() { Route::Direct } else { Route::Native }
     }
 
-    #[inline]
     fn placement(&self, connection: &Connection) -> Placement {
         let dst = self.dst.location();
         let cost = dst.device.tuning.cost_class(self.layout.whole().cost(), !dst.is_resident());
@@ -159,7 +154,6 @@ impl Work for Fill<'_> {
         })
     }
 
-    #[inline]
     fn run(&self, cleared: Cleared<'_>) -> Result<()> {
         let dst = self.dst.region(cleared);
         if !self.is_by_host() {

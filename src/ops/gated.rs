@@ -17,7 +17,6 @@ struct Gated<W>(W);
 
 impl Timeline {
     /// Queues `work` behind `after` and behind whatever its claims conflict with.
-    #[inline]
     pub(crate) fn submit(
         self: &Arc<Self>,
         work: impl Work + Send + 'static,
@@ -32,14 +31,12 @@ impl Timeline {
 }
 
 impl<W: Work> Gated<W> {
-    #[inline]
     fn clear(&self) -> Result<Cleared<'_>> {
         gate::check_usable(&self.0.claims()).map(|()| Cleared::GRANTED)
     }
 }
 
 impl<W: Work + 'static> Task for Gated<W> {
-    #[inline]
     fn admit(&self, point: &SyncPoint, after: &mut Dependencies) -> Result<()> {
         let claims = self.0.claims();
         let writes_outside = |claim: &Claim<'_>| {
@@ -51,12 +48,10 @@ impl<W: Work + 'static> Task for Gated<W> {
         gate::enter(&claims, point, zero_soon, after)
     }
 
-    #[inline]
     fn placement(&self, connection: &Connection) -> Placement {
         self.0.placement(connection)
     }
 
-    #[inline]
     fn observer(&self) -> Option<OnEnd> {
         let draft = profile::is_observed().then(|| profile::draft(&self.0)).flatten()?;
         Some(Box::new(move |times, failed| profile::publish(&Profile { times, failed, ..draft })))
@@ -91,7 +86,6 @@ impl<W: Work + 'static> Task for Gated<W> {
             .is_some_and(|transfer| pipeline::join(group, transfer))
     }
 
-    #[inline]
     fn submit(&self, recorder: &mut Recorder<'_>) -> Result<()> {
         self.0.submit(self.clear()?, recorder)
     }
@@ -102,7 +96,6 @@ impl<W: Work + 'static> Task for Gated<W> {
             .unwrap_or_else(|_| Err(Error::invalid("the queued work panicked")))
     }
 
-    #[inline]
     fn end(&self, outcome: Result<()>) -> Result<()> {
         gate::note_outcome(&self.0.claims(), outcome.map_err(|error| self.0.with_site(error)))
     }

@@ -64,7 +64,6 @@ pub(super) fn with_maps<const N: usize>(
 }
 
 /// One end is resident, and the other is of a kind that has apertures.
-#[inline]
 pub(super) fn copy_through_aperture(copy: &RegionCopy<'_>, tuning: &Tuning) -> Result<()> {
     let role = if copy.ends()[0].is_resident() { Role::Src } else { Role::Dst };
     let (own, other) = (copy.ends()[role as usize], copy.ends()[role.other() as usize]);

@@ -68,7 +68,6 @@ pub(super) enum Plan {
     Staged,
 }
 
-#[inline]
 pub(super) fn plan(facts: &Facts, window: &Window<'_>, tuning: &Tuning) -> Plan {
     let is_native = match facts.ends.map(End::is_resident) {
         [true, true] => return Plan::Direct,
@@ -87,7 +86,6 @@ pub(super) fn plan(facts: &Facts, window: &Window<'_>, tuning: &Tuning) -> Plan 
 }
 
 /// Pinned memory is left to the copy engine, so that a stream can take the copy.
-#[inline]
 fn gains_by_aperture(facts: &Facts, window: &Window<'_>, tuning: &Tuning) -> bool {
     match facts.ends {
         [_, End::Ram] => {
@@ -119,7 +117,6 @@ fn gains_by_mapping(facts: &Facts, window: &Window<'_>, tuning: &Tuning) -> bool
 }
 
 /// For a copy whose end in host memory has the role `host`.
-#[inline]
 fn crosses_link_natively(facts: &Facts, host: Role, window: &Window<'_>, tuning: &Tuning) -> bool {
     let (end, runs, is_short) =
         (facts.ends[host as usize], window.layout.runs(), window.len() < tuning.stage_from);

@@ -86,7 +86,6 @@ impl std::fmt::Debug for Observer {
     }
 }
 
-#[inline]
 pub(crate) fn is_observed() -> bool {
     (SlowPath::Observed.is_raised() || is_traced()) && !IN_OBSERVER.get()
 }

@@ -24,7 +24,6 @@ pub(super) struct Location<'a> {
 }
 
 impl<'a> Location<'a> {
-    #[inline]
     pub(super) fn new(domain: &'a Domain, place: Place) -> Self {
         Self::in_slot(domain.device(), domain.slot, place)
     }
@@ -33,19 +32,16 @@ impl<'a> Location<'a> {
         Self { is_lent, ..Self::in_slot(discover::host(), 0, Place::new(Kind::Host, address)) }
     }
 
-    #[inline]
     pub(super) fn in_slot(device: &'a Device, slot: usize, place: Place) -> Self {
         Self { place, device, info: &device.slots[slot].info, is_lent: false, is_shareable: false }
     }
 
     /// Whether the host's cores are the fastest way to move it.
-    #[inline]
     pub(super) fn is_resident(&self) -> bool {
         self.info.host == HostAccess::Resident
     }
 
     /// Whether a map gives the memory itself, not a copy.
-    #[inline]
     pub(super) fn maps_freely(&self) -> bool {
         self.info.host == HostAccess::Mappable
             && self.device.tuning.shares_ram
@@ -53,7 +49,6 @@ impl<'a> Location<'a> {
     }
 
     /// Whether the copy engine of `device` uses it in place.
-    #[inline]
     pub(super) fn is_pinned_for(&self, device: &Device) -> bool {
         self.info.pinned && (self.device.is(device) || self.device.info().pins_for(device.info()))
     }
@@ -63,7 +58,6 @@ impl<'a> Location<'a> {
     }
 
     /// The place as the driver of `device` should be told it. Others' host memory is just RAM.
-    #[inline]
     pub(super) fn place_for(&self, device: &Device) -> Place {
         match self.is_resident() && !self.device.is(device) {
             true => Place::new(Kind::Host, self.place.address()),
@@ -72,7 +66,6 @@ impl<'a> Location<'a> {
     }
 
     /// How far after `other` this starts, if they may be parts of one allocation.
-    #[inline]
     pub(super) fn distance_from(&self, other: &Location<'_>) -> Option<isize> {
         let same = self.place.id() == other.place.id() && self.place.kind == other.place.kind;
         (same && self.device.is(other.device))
@@ -95,23 +88,19 @@ impl<'a> Region<'a> {
     /// The bytes are live for `'a`, and until any work that is submitted on them has ended. Nothing
     /// else writes them meanwhile, or reads those that the operation writes. If `len` is
     /// [`UNBOUNDED`], that holds for the bytes which the operation's layout names.
-    #[inline]
     pub(super) unsafe fn new(at: Location<'a>, len: usize) -> Self {
         Self { at, len }
     }
 
-    #[inline]
     pub(super) fn len(&self) -> usize {
         self.len
     }
 
-    #[inline]
     pub(super) fn slice(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len);
         Self { len: range.len(), ..self.skip(range.start) }
     }
 
-    #[inline]
     pub(super) fn skip(mut self, bytes: usize) -> Self {
         self.at.place = self.at.place.add(bytes);
         if self.len != UNBOUNDED {
@@ -121,7 +110,6 @@ impl<'a> Region<'a> {
     }
 
     /// Whether `len` bytes from `place` lie within it. The place may name it by its address alone.
-    #[inline]
     pub(super) fn contains(&self, place: Place, len: usize) -> bool {
         let start = place.address().wrapping_sub(self.place.address());
         (place.object == self.place.object || (place.object == 0 && self.place.base != 0))
@@ -139,7 +127,6 @@ impl<'a> Region<'a> {
     }
 
     /// The bytes of a resident region.
-    #[inline]
     pub(super) fn pointer(&self) -> *mut u8 {
         assert!(self.is_resident());
         self.place.pointer()
@@ -149,7 +136,6 @@ impl<'a> Region<'a> {
 impl<'a> Deref for Region<'a> {
     type Target = Location<'a>;
 
-    #[inline]
     fn deref(&self) -> &Location<'a> {
         &self.at
     }
@@ -177,7 +163,6 @@ pub(super) struct RegionCopy<'a> {
 }
 
 impl<'a> RegionCopy<'a> {
-    #[inline]
     pub(super) fn new(ends: [Region<'a>; 2], window: Window<'a>) -> Self {
         if let Some([to, from]) = window.as_run() {
             return Self::run([ends[0].skip(to), ends[1].skip(from)], window.len());
@@ -191,33 +176,27 @@ impl<'a> RegionCopy<'a> {
     }
 
     /// A flat copy of the first `len` bytes.
-    #[inline]
     pub(super) fn run(ends: [Region<'a>; 2], len: usize) -> Self {
         Self { ends: ends.map(|end| end.slice(0..len)), window: Window::flat(len) }
     }
 
-    #[inline]
     pub(super) fn ends(&self) -> [Region<'a>; 2] {
         self.ends
     }
 
-    #[inline]
     pub(super) fn locations(&self) -> [Location<'a>; 2] {
         self.ends.map(|end| end.at)
     }
 
-    #[inline]
     pub(super) fn window(&self) -> &Window<'a> {
         &self.window
     }
 
-    #[inline]
     pub(super) fn len(&self) -> usize {
         self.window.len()
     }
 
     /// How far after the source the destination starts, if this is flat and overlaps itself.
-    #[inline]
     pub(super) fn overlap(&self) -> Option<isize> {
         let distance = self.ends[0].distance_from(&self.ends[1]);
         distance.filter(|distance| self.window.is_flat() && distance.unsigned_abs() < self.len())

@@ -44,13 +44,11 @@ impl fmt::Display for Route {
 }
 
 /// The device whose driver and thresholds a copy depends on.
-#[inline]
 pub(super) fn device_of<'a>([dst, src]: [Location<'a>; 2]) -> &'a Device {
     let is_source = dst.is_resident() || (src.maps_freely() && !dst.maps_freely());
     if is_source { src.device } else { dst.device }
 }
 
-#[inline]
 pub(super) fn plan_for(
     ends @ [dst, src]: [Location<'_>; 2],
     window: &Window<'_>,
@@ -89,7 +87,6 @@ pub(super) fn plan_for(
 }
 
 /// Carries out a copy to its end, by the best route. `tuning` is for the host's cores.
-#[inline]
 pub(super) fn copy(copy: &RegionCopy<'_>, tuning: &Tuning) -> Result<()> {
     let window = copy.window();
     match plan_for(copy.locations(), window, peers::are_proven) {

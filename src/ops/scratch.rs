@@ -43,7 +43,6 @@ impl Ring<'_> {
 
 impl Recorder<'_> {
     /// Notes the ends of a copy, in case its own end can never be known.
-    #[inline]
     pub(super) fn uses(&mut self, ends: [Location<'_>; 2]) {
         for end in ends {
             if end.is_resident() || !Arc::ptr_eq(&end.device.connection, self.connection()) {

@@ -112,7 +112,6 @@ pub(crate) trait Work {
 }
 
 /// Runs `work` on the caller's thread.
-#[inline]
 pub(crate) fn run_now(work: &impl Work) -> Result<()> {
     let claims = work.claims();
     if claims.is_empty() {

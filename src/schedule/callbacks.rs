@@ -46,14 +46,12 @@ pub(crate) struct Deferral {
     stays_on_thread: PhantomData<*const ()>,
 }
 
-#[inline]
 pub(crate) fn defer() -> Deferral {
     let was_deferring = CONTEXT.with(|context| context.deferring.replace(true));
     Deferral { was_deferring, stays_on_thread: PhantomData }
 }
 
 impl Drop for Deferral {
-    #[inline]
     fn drop(&mut self) {
         let has_pending = CONTEXT.with(|context| {
             context.deferring.set(self.was_deferring);
@@ -106,7 +104,6 @@ pub(super) fn run(callback: impl FnOnce()) {
 }
 
 /// Whether this thread is running callbacks or holding some back. If so, it must not wait for any.
-#[inline]
 pub(super) fn are_owed() -> bool {
     CONTEXT.with(|context| context.deferring.get() || context.in_callback.get())
 }

@@ -32,18 +32,15 @@ impl Eq for SyncPoint {}
 
 impl SyncPoint {
     /// Whether its end has been seen. Calls no driver.
-    #[inline]
     pub(crate) fn is_done(&self) -> bool {
         self.timeline.is_done(self.number)
     }
 
-    #[inline]
     pub(crate) fn shares_queue(&self, other: &SyncPoint) -> bool {
         Arc::ptr_eq(&self.timeline, &other.timeline)
     }
 
     /// Adds this to a list that keeps the latest unfinished operation of each queue.
-    #[inline]
     pub(crate) fn merge_into(&self, points: &mut Dependencies) {
         match points.iter_mut().find(|point| point.shares_queue(self)) {
             Some(point) => point.number = point.number.max(self.number),

@@ -28,7 +28,6 @@ pub(super) struct Resources {
 }
 
 impl Resources {
-    #[inline]
     pub(super) fn append(&mut self, mut other: Self) {
         self.owners.append(&mut other.owners);
         self.foreign.append(&mut other.foreign);
@@ -36,7 +35,6 @@ impl Resources {
     }
 
     /// Frees it all. The work is known to be over.
-    #[inline]
     pub(super) fn release(self) {
         drop(ManuallyDrop::into_inner(self.owners));
     }
@@ -62,7 +60,6 @@ pub(crate) struct Recorder<'a> {
 impl Stream {
     /// Records `steps`, followed by `then`, and returns the fence if that asks for one. What the
     /// commands use goes into `held`, after an error too.
-    #[inline]
     pub(super) fn record(
         &self,
         then: Then,
@@ -89,7 +86,6 @@ impl Stream {
 
 impl Recorder<'_> {
     /// Records on a stream of its own, and waits for it, after an error too.
-    #[inline]
     pub(crate) fn run(
         connection: &Arc<Connection>,
         steps: impl FnOnce(&mut Recorder<'_>) -> Result<()>,
@@ -106,7 +102,6 @@ impl Recorder<'_> {
 
     /// Submits a command, to which the conditions of [`Driver`](crate::driver::Driver) apply. It
     /// saves a driver call to say that it `is_last`, and does no harm if more follow after all.
-    #[inline]
     pub(crate) unsafe fn submit(&mut self, command: Command<'_>, is_last: bool) -> Result<()> {
         let (stream, then) = (self.stream, if is_last { self.then } else { Then::More });
         // SAFETY: the stream is live, and the rest is the caller's condition.
@@ -130,7 +125,6 @@ impl Recorder<'_> {
         waited.map(drop).map_err(|error| self.connection().lose(error))
     }
 
-    #[inline]
     pub(crate) fn hold(&mut self, held: impl IntoIterator<Item = KeepAlive>) {
         self.held.owners.extend(held);
     }
@@ -142,7 +136,6 @@ impl Recorder<'_> {
 
     /// Notes memory that the work uses and this device does not own, in case the work's end can
     /// never be known. `is_lent` means that it is the caller's, and so cannot be leaked.
-    #[inline]
     pub(crate) fn note_foreign(&mut self, base: usize, is_lent: bool) {
         self.held.has_lent_memory |= is_lent;
         self.held.foreign.push(base);

@@ -145,7 +145,6 @@ impl Timeline {
         self.started.load(Ordering::Acquire) >= number
     }
 
-    #[inline]
     pub(crate) fn is_done(&self, number: u64) -> bool {
         self.completed.load(Ordering::Acquire) >= number
     }

@@ -30,7 +30,6 @@ pub(super) fn new_listener_id() -> u64 {
 impl Timeline {
     /// Whether a wait by this thread may return. Users' callbacks do not wait for the reports,
     /// which may be queued behind them.
-    #[inline]
     fn is_over(&self, number: u64) -> bool {
         self.reported.load(Ordering::Acquire) >= number
             || (self.is_done(number) && (callbacks::are_owed() || !self.generation.is_current()))
@@ -93,7 +92,6 @@ impl Timeline {
         });
     }
 
-    #[inline]
     pub(super) fn poll(&self, number: u64) -> Result<bool> {
         if !self.is_done(number) {
             self.generation.check()?;

@@ -34,7 +34,6 @@ impl Timeline {
         Ok(())
     }
 
-    #[inline]
     pub(super) fn start_worker_if_needed(&self, state: &mut State) -> io::Result<()> {
         let is_needed = !state.backlog.is_empty() || state.watched().is_some();
         if is_needed { self.start_worker(state) } else { Ok(()) }

@@ -24,7 +24,6 @@ type Request<'f> = Result<FileTransfer<CheckedFile<'f>>>;
 
 impl CheckedFile<'_> {
     /// Checks a range of the file, and gives its start and its length.
-    #[inline]
     fn check(&self, (start, end): (u128, u128)) -> Result<(u64, u64)> {
         match (u64::try_from(start), u64::try_from(end)) {
             (Ok(start), Ok(end)) if start <= end && end <= self.limit() => Ok((start, end - start)),
@@ -40,7 +39,6 @@ impl CheckedFile<'_> {
 
 impl Piece {
     /// Checks one part of a load, and gives its position in the file and its range here.
-    #[inline]
     fn load_part(
         &self,
         offset: usize,
@@ -53,7 +51,6 @@ impl Piece {
     }
 
     /// The same, for a store.
-    #[inline]
     fn store_part(
         &self,
         range: impl RangeBounds<usize>,
@@ -65,7 +62,6 @@ impl Piece {
         Ok((position, range))
     }
 
-    #[inline]
     pub(crate) fn load<'f>(
         &self,
         offset: usize,

@@ -55,21 +55,18 @@ fn batch<'a>(
 }
 
 impl Piece {
-    #[inline]
     pub(crate) fn write<'a>(&self, offset: usize, data: Endpoint<'a>) -> Result<Transfer<'a>> {
         let range =
             self.checked("write", || check_run(DESTINATION, offset, data.len(), self.len))?;
         Ok(Transfer::new("write", [self.end(offset), data], Layout::Flat(range.len())))
     }
 
-    #[inline]
     pub(crate) fn read<'a>(&self, offset: usize, out: Endpoint<'a>) -> Result<Transfer<'a>> {
         let range = self.checked("read", || check_run(SOURCE, offset, out.len(), self.len))?;
         Ok(Transfer::new("read", [out, self.end(offset)], Layout::Flat(range.len())))
     }
 
     /// A read whose destination is yet to be made.
-    #[inline]
     pub(crate) fn download(
         &self,
         operation: &'static str,
@@ -83,7 +80,6 @@ impl Piece {
         ))
     }
 
-    #[inline]
     pub(crate) fn fill<'p>(
         &self,
         range: impl RangeBounds<usize>,
@@ -95,7 +91,6 @@ impl Piece {
         Ok(Fill::new("fill", self.end(range.start), Layout::Flat(range.len()), pattern))
     }
 
-    #[inline]
     pub(crate) fn copy(
         &self,
         operation: &'static str,

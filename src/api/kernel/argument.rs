@@ -56,14 +56,12 @@ impl<'a, M: Lend<'a>> Readable<'a> for M {}
 impl<'a, M> Writable<'a> for &'a mut M where &'a mut M: Readable<'a> {}
 
 impl<'a> Lend<'a> for &'a MemoryHandle {
-    #[inline]
     fn lend(self, range: Bounds, written: bool) -> Arg<'a> {
         Arg::of_items::<u8>(self, range, written)
     }
 }
 
 impl<'a, T: Pod> Lend<'a> for &'a Buffer<T> {
-    #[inline]
     fn lend(self, range: Bounds, written: bool) -> Arg<'a> {
         Arg::of_items::<T>(self.as_handle(), range, written)
     }
@@ -73,7 +71,6 @@ impl<'a, M> Lend<'a> for &'a mut M
 where
     &'a M: Lend<'a>,
 {
-    #[inline]
     fn lend(self, range: Bounds, written: bool) -> Arg<'a> {
         (&*self).lend(range, written)
     }
@@ -94,17 +91,14 @@ fn bounds(range: impl RangeBounds<usize>) -> Bounds {
 }
 
 impl<'a> Arg<'a> {
-    #[inline]
     fn new(checked: Result<(Binding, Option<Arc<Allocation>>)>) -> Self {
         Self { checked: checked.map_err(Box::new), borrow: PhantomData }
     }
 
-    #[inline]
     fn plain(binding: Binding) -> Self {
         Self::new(Ok((binding, None)))
     }
 
-    #[inline]
     fn of_items<T>(handle: &'a MemoryHandle, range: Bounds, written: bool) -> Self {
         let (piece, size) = (handle.piece(), size_of::<T>());
         Self::new(check_range("argument's", range, piece.len / size).map(|items| {
@@ -115,33 +109,28 @@ impl<'a> Arg<'a> {
     }
 
     /// Memory that the kernel only reads. A mirror sends the host's changes first.
-    #[inline]
     pub fn read(memory: impl Readable<'a>) -> Self {
         memory.lend(ALL, false)
     }
 
     /// Memory that the kernel may read and write. Bytes that it leaves alone keep their values.
     /// A mirror sends the host's changes first, and fetches the kernel's when the host next looks.
-    #[inline]
     pub fn write(memory: impl Writable<'a>) -> Self {
         memory.lend(ALL, true)
     }
 
     /// As [`Arg::read`], with a pointer to the start of `range`: bytes of a handle, or items of a
     /// buffer or mirror. An empty range is a null pointer.
-    #[inline]
     pub fn read_range(memory: impl Readable<'a>, range: impl RangeBounds<usize>) -> Self {
         memory.lend(bounds(range), false)
     }
 
     /// As [`Arg::write`], for a range as in [`Arg::read_range`].
-    #[inline]
     pub fn write_range(memory: impl Writable<'a>, range: impl RangeBounds<usize>) -> Self {
         memory.lend(bounds(range), true)
     }
 
     /// A number, an array for a vector type, or a struct.
-    #[inline]
     pub fn value<T: Pod>(value: T) -> Self {
         let bytes = SmallVec::from_slice(bytemuck::bytes_of(&value));
         Self::plain(Binding::Value(bytes, Takes::of::<T>()))

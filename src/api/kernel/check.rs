@@ -34,7 +34,6 @@ fn fits(parameter: &Parameter, binding: &Binding) -> bool {
 
 impl Kernel {
     /// Checks that the device is usable, and that the kernel can run over `grid` with each argument.
-    #[inline]
     pub(super) fn check<'a>(
         &self,
         grid: Grid,
@@ -62,7 +61,6 @@ impl Kernel {
     }
 
     /// Whether the kernel's device can use memory of `domain` in this way.
-    #[inline]
     fn check_reach(&self, domain: &Domain, binding: &Binding) -> Result<()> {
         let (device, info) = (self.domain().device(), domain.info());
         let reached = match self.executable.body {
@@ -95,7 +93,6 @@ impl Kernel {
     }
 
     /// Checks a binding against the parameter at `slot`, and moves on if it fills that.
-    #[inline]
     fn check_parameter(&self, binding: &Binding, slot: &mut usize) -> Result<()> {
         let Body::Device(function) = &self.executable.body else { return Ok(()) };
         match (binding, self.executable.signature.parameters.get(*slot)) {
@@ -116,7 +113,6 @@ impl Kernel {
     }
 
     /// The checks that do not depend on the kernel's parameters.
-    #[inline]
     fn check_alone(&self, binding: &Binding, spare_local_memory: &mut usize) -> Result<()> {
         let refuse = |reason: String| Err(Error::invalid(reason));
         match *binding {

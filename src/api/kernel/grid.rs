@@ -52,7 +52,6 @@ fn product(sides: [usize; 3]) -> usize {
 }
 
 impl<const N: usize> From<[usize; N]> for Grid {
-    #[inline]
     #[expect(clippy::cast_possible_truncation, reason = "`padded` allows 3 at most")]
     fn from(items: [usize; N]) -> Self {
         Self(Shape { dimensions: N as u32, items: padded(items), group: None })
@@ -60,7 +59,6 @@ impl<const N: usize> From<[usize; N]> for Grid {
 }
 
 impl From<usize> for Grid {
-    #[inline]
     fn from(items: usize) -> Self {
         [items].into()
     }
@@ -68,13 +66,11 @@ impl From<usize> for Grid {
 
 impl Grid {
     /// `items` in groups of `group`, which must divide them.
-    #[inline]
     pub fn grouped<const N: usize>(items: impl Sides<N>, group: impl Sides<N>) -> Self {
         Self(Shape { group: Some(padded(group.sides())), ..Self::from(items.sides()).0 })
     }
 
     /// The fewest whole groups that cover `items`. The kernel must skip the surplus items.
-    #[inline]
     pub fn covering<const N: usize>(items: impl Sides<N>, group: impl Sides<N>) -> Self {
         let (items, group) = (items.sides(), group.sides());
         // Sizes that cannot be rounded are left for the launch to refuse.
@@ -85,7 +81,6 @@ impl Grid {
         )
     }
 
-    #[inline]
     pub(super) fn check(self, required: Option<[usize; 3]>, limits: &Limits) -> Result<Shape> {
         let Shape { items, group, .. } = self.0;
         let refuse = |reason: String| Err(Error::invalid(reason));

@@ -53,7 +53,6 @@ impl Queue {
     /// 5. It does nothing else that its language leaves undefined.
     ///
     /// A host closure in safe Rust can break only the third.
-    #[inline]
     pub unsafe fn launch<'a>(
         &self,
         kernel: &Kernel,
@@ -104,7 +103,6 @@ impl Queue {
         Ok(Passes { event, progress })
     }
 
-    #[inline]
     fn queue_launch<'a>(
         &self,
         Vouched { kernel, grid, arguments }: Vouched<'_, impl IntoIterator<Item = Arg<'a>>>,

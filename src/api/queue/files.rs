@@ -115,7 +115,6 @@ impl Queue {
         self.enqueue(sync).inspect(|event| wait_if(must_wait, event))
     }
 
-    #[inline]
     fn submit_file(&self, transfer: FileTransfer<CheckedFile<'_>>) -> Result<Event> {
         let transfer = transfer.into_owned()?;
         let must_wait = !transfer.is_empty() && transfer.file().is_among_the_last();

@@ -61,7 +61,6 @@ impl Queue {
         &self.domain
     }
 
-    #[inline]
     pub(crate) fn submit(&self, work: impl Work + Send + 'static) -> Result<Event> {
         if work.label().is_some_and(|label| label.bytes == 0) {
             return Ok(Event::at(self.timeline.latest()));
@@ -70,7 +69,6 @@ impl Queue {
     }
 
     /// As [`Queue::submit`], even if the work has no bytes.
-    #[inline]
     pub(crate) fn enqueue(&self, work: impl Work + Send + 'static) -> Result<Event> {
         let timeline = &self.timeline;
         // By its turn, work becomes the host's if the scratch memory that it needs is gone, or if
@@ -91,7 +89,6 @@ impl Queue {
     }
 
     /// Queues a transfer from borrowed RAM, and returns once that is no longer needed.
-    #[inline]
     pub(crate) fn submit_borrowed(&self, mut transfer: Transfer<'_>) -> Result<Event> {
         transfer.pin_source(&self.timeline);
         // SAFETY: only the lifetime changes. Before the timeline returns, a task that borrows has

@@ -31,7 +31,6 @@ pub(crate) enum Takes {
 
 impl Takes {
     /// The kind of a value of `T`: `Integer`, `Float` or `Bytes`.
-    #[inline]
     pub(crate) fn of<T: Pod>() -> Takes {
         macro_rules! is_any_of {
         ($($number:ty)*) => { $(TypeId::of::<T>() == TypeId::of::<$number>())||* };
@@ -75,18 +74,15 @@ pub(crate) enum Binding {
 
 impl Binding {
     /// The start of memory that is not empty.
-    #[inline]
     pub(crate) fn place(&self) -> Option<Place> {
         if let Binding::Memory { place, len: 1.., .. } = *self { Some(place) } else { None }
     }
 
-    #[inline]
     pub(crate) fn is_indirect(&self) -> bool {
         matches!(self, Binding::Memory { usage: Usage::Indirect, .. })
     }
 
     /// The bytes and the kind of an argument that is passed by value.
-    #[inline]
     pub(crate) fn value(&self) -> Option<(&[u8], Takes)> {
         match self {
             Binding::Value(bytes, kind) => Some((bytes, *kind)),

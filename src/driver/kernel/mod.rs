@@ -66,7 +66,6 @@ pub(crate) struct Shape {
 
 impl Shape {
     /// The number of items.
-    #[inline]
     pub(crate) fn count(&self) -> usize {
         self.items.iter().fold(1, |count, &side| count.saturating_mul(side))
     }
@@ -84,13 +83,11 @@ pub(crate) struct Call<'a> {
 
 #[allow(dead_code, reason = "a build may have no backend with a compiler")]
 impl<'a> Call<'a> {
-    #[inline]
     pub(crate) fn new(function: &'a dyn Function, bindings: &'a [Binding], shape: Shape) -> Self {
         Self { function, bindings, shape, temporaries: RefCell::default() }
     }
 
     /// The kernel, as the backend's own type.
-    #[inline]
     pub(crate) fn function<F: Function>(&self) -> Result<&F> {
         let own = (self.function as &dyn Any).downcast_ref();
         own.ok_or_else(|| Error::unsupported("the kernel is of another backend"))

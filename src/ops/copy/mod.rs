@@ -43,7 +43,6 @@ pub(crate) struct Transfer<'a> {
 
 impl<'a> Transfer<'a> {
     /// The layout must lie within both ends, and a shape that may overlap itself needs `via`.
-    #[inline]
     pub(crate) fn new(operation: &'static str, ends: [Endpoint<'a>; 2], layout: Layout) -> Self {
         assert!(ends[0].fits(&layout, Role::Dst) && ends[1].fits(&layout, Role::Src));
         Self { operation, ends, layout, via: None, is_detached: false, released: None }
@@ -58,7 +57,6 @@ impl<'a> Transfer<'a> {
         Transfer::new(self.operation, [destination, source], self.layout)
     }
 
-    #[inline]
     pub(crate) fn len(&self) -> usize {
         self.layout.bytes()
     }
@@ -68,23 +66,19 @@ impl<'a> Transfer<'a> {
     }
 
     /// The domain of the destination handle, or else of the source.
-    #[inline]
     pub(crate) fn domain(&self) -> &Domain {
         let handle = self.ends.iter().find(|end| matches!(end.backing, Backing::Handle(_)));
         handle.and_then(Endpoint::domain).expect("a transfer has a handle at one end")
     }
 
-    #[inline]
     pub(crate) fn tuning(&self) -> &Tuning {
         &self.domain().device().tuning
     }
 
-    #[inline(always)]
     fn locations(&self) -> [Location<'_>; 2] {
         [self.ends[0].location(), self.ends[1].location()]
     }
 
-    #[inline]
     fn regions<'b>(&'b self, cleared: Cleared<'b>) -> RegionCopy<'b> {
         RegionCopy::new(self.ends.each_ref().map(|end| end.region(cleared)), self.layout.whole())
     }
@@ -120,12 +114,10 @@ impl<'a> Transfer<'a> {
 }
 
 impl Work for Transfer<'_> {
-    #[inline]
     fn label(&self) -> Option<Label<'_>> {
         Some(Label { operation: self.operation, domain: self.domain(), bytes: self.len() })
     }
 
-    #[inline]
     fn claims(&self) -> Claims<'_> {
         let claim = |role, access| self.ends[role as usize].claim((&self.layout, role), access);
         let mut claims = Claims::new();
@@ -138,12 +130,10 @@ impl Work for Transfer<'_> {
         route::route(self.locations(), &self.layout.whole())
     }
 
-    #[inline]
     fn placement(&self, connection: &Connection) -> Placement {
         self.place(connection)
     }
 
-    #[inline]
     fn borrows(&self) -> bool {
         matches!(self.ends[1].backing, Backing::Ram { owner: None, .. })
     }
@@ -156,7 +146,6 @@ impl Work for Transfer<'_> {
         self.copy_source(urgency)
     }
 
-    #[inline]
     fn submit(&self, cleared: Cleared<'_>, recorder: &mut Recorder<'_>) -> Result<()> {
         recorder.hold(self.ends.iter().filter_map(Endpoint::owner));
         let copy = self.regions(cleared);
@@ -206,7 +195,6 @@ impl Work for Transfer<'_> {
         Some(staged)
     }
 
-    #[inline]
     fn run(&self, cleared: Cleared<'_>) -> Result<()> {
         self.copy(cleared).inspect_err(|_| {
             let leaked = self.ends.iter().filter(|end| leaks::contains(end.location().place.id()));

@@ -16,7 +16,6 @@ use crate::{
 };
 
 impl Transfer<'_> {
-    #[inline]
     pub(super) fn place(&self, connection: &Connection) -> Placement {
         let ends = self.locations();
         let device = route::device_of(ends);
@@ -34,7 +33,6 @@ impl Transfer<'_> {
     }
 
     /// Such a write takes less time than its submission would.
-    #[inline]
     pub(super) fn is_short_write_to_aperture(&self) -> bool {
         let ends @ [dst, src] = self.locations();
         dst.info.has_aperture
@@ -44,7 +42,6 @@ impl Transfer<'_> {
             && self.ends[0].has_aperture()
     }
 
-    #[inline]
     fn cost(&self, ends: [Location<'_>; 2]) -> Cost {
         let stays_on_device = !ends.iter().any(Location::is_resident);
         self.tuning().cost_class(self.layout.whole().cost(), stays_on_device)
@@ -52,7 +49,6 @@ impl Transfer<'_> {
 
     /// Whether the stream of `device` can take one end without holding the caller up, or
     /// hiding a failure from a handle.
-    #[inline]
     fn suits_stream(&self, role: Role, device: &Device) -> bool {
         let end = &self.ends[role as usize];
         match &end.backing {
@@ -71,7 +67,6 @@ impl Transfer<'_> {
     }
 
     /// On the stream, unless it would have to pass through ordinary RAM, and so wait there.
-    #[inline]
     fn place_natively(&self, ends: [Location<'_>; 2], device: &Device) -> Placement {
         let (len, cost) = (self.len(), self.cost(ends));
         match ends[0].distance_from(&ends[1]).filter(|_| self.is_flat()) {

@@ -36,7 +36,6 @@ impl Transfer<'_> {
 
     /// Copies a source in RAM, if that lets the stream of `timeline` take the transfer, and the
     /// caller cannot simply do it now.
-    #[inline]
     pub(crate) fn pin_source(&mut self, timeline: &Timeline) {
         if !(self.is_short_write_to_aperture() && timeline.is_idle())
             && let Some(room) = self.pinned_stand_in(&timeline.connection)

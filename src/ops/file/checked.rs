@@ -17,7 +17,6 @@ pub(crate) struct CheckedFile<'f> {
 
 impl<'f> CheckedFile<'f> {
     /// For a load that reads nothing past `end`.
-    #[inline]
     pub(crate) fn for_load(file: &'f File, end: u64) -> Result<Self> {
         let metadata = file.metadata().map_err(Error::io)?;
         if !metadata.is_file() {
@@ -39,7 +38,6 @@ impl<'f> CheckedFile<'f> {
     }
 
     #[cfg(unix)]
-    #[inline]
     fn check_mode(self) -> Result<Self> {
         use rustix::{fs::OFlags, io::Errno};
 
@@ -63,7 +61,6 @@ impl<'f> CheckedFile<'f> {
     }
 
     /// The end that a transfer may not pass. A store makes the file grow.
-    #[inline]
     pub(crate) fn limit(&self) -> u64 {
         self.limit
     }

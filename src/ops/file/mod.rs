@@ -52,7 +52,6 @@ pub(crate) struct FileTransfer<F> {
 
 impl<'f> FileTransfer<CheckedFile<'f>> {
     /// The layout must lie within the memory.
-    #[inline]
     pub(crate) fn new(
         operation: &'static str,
         memory: Endpoint<'static>,
@@ -78,7 +77,6 @@ impl<'f> FileTransfer<CheckedFile<'f>> {
     }
 
     /// The same transfer, able to outlive the user's `File`.
-    #[inline]
     pub(crate) fn into_owned(self) -> Result<FileTransfer<Descriptor>> {
         let file =
             Descriptor::of(self.file.file).map_err(|error| self.with_site(Error::io(error)))?;

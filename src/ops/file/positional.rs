@@ -47,7 +47,6 @@ pub(crate) fn write_all_at(file: &File, mut data: &[u8], mut position: u64) -> i
 /// Whether a read up to `end` can rely on the size in `metadata`. Files that the kernel generates
 /// state a size of 0 in `/proc`, and of one page in `/sys`, whatever they hold.
 #[cfg(unix)]
-#[inline]
 pub(crate) fn size_is_known(
     file: &File,
     metadata: &std::fs::Metadata,
@@ -75,7 +74,6 @@ pub(crate) fn size_is_known(_: &File, _: &std::fs::Metadata, _: u64) -> io::Resu
 /// One call, which may read fewer bytes than asked. rustix shortens it to what the system takes,
 /// which on macOS is less than 2 GiB.
 #[cfg(unix)]
-#[inline]
 fn read_at(file: &File, buffer: &mut [MaybeUninit<u8>], position: u64) -> io::Result<usize> {
     match rustix::io::pread(file, &mut *buffer, position).map(|(filled, _)| filled.len()) {
         #[cfg(target_os = "linux")]
@@ -87,7 +85,6 @@ fn read_at(file: &File, buffer: &mut [MaybeUninit<u8>], position: u64) -> io::Re
 }
 
 #[cfg(unix)]
-#[inline]
 pub(super) fn write_at(file: &File, data: &[u8], position: u64) -> io::Result<usize> {
     match rustix::io::pwrite(file, data, position) {
         #[cfg(target_os = "linux")]

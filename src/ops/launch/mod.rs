@@ -47,7 +47,6 @@ pub(crate) struct Launch {
 impl Launch {
     /// The conditions of `Queue::launch` must hold, and the grid and the arguments must have passed
     /// the kernel's checks.
-    #[inline]
     pub(crate) unsafe fn new(
         kernel: Arc<Executable>,
         (shape, arguments): (Shape, Arguments),
@@ -56,13 +55,11 @@ impl Launch {
         Self { kernel, shape, arguments, passes }
     }
 
-    #[inline]
     fn connection(&self) -> &Arc<Connection> {
         &self.kernel.domain.device().connection
     }
 
     /// The claim of the argument at `index`, unless that is empty or is not memory.
-    #[inline]
     fn claim(&self, index: usize) -> Option<Claim<'_>> {
         let (bindings, allocations) = &self.arguments;
         let Binding::Memory { len, written, .. } = bindings[index] else { return None };
@@ -73,7 +70,6 @@ impl Launch {
     }
 
     /// The position and the claim of each argument that needs a stand-in.
-    #[inline]
     fn unreachable(&self) -> impl Iterator<Item = (usize, Claim<'_>)> {
         self.arguments.0.iter().enumerate().filter_map(|(index, binding)| {
             let claim = self.claim(index)?;
@@ -104,7 +100,6 @@ impl Work for Launch {
         Some(&self.kernel.signature.name)
     }
 
-    #[inline]
     fn claims(&self) -> Claims<'_> {
         // The order does not matter, because neither kind of access cancels pending zeroing.
         (0..self.arguments.0.len()).filter_map(|index| self.claim(index)).collect()
@@ -114,7 +109,6 @@ impl Work for Launch {
         if let Body::Host(_) = self.kernel.body { Route::Direct } else { Route::Native }
     }
 
-    #[inline]
     fn placement(&self, connection: &Connection) -> Placement {
         // Making a stand-in may copy its bytes, so the worker must first wait for earlier work.
         let on_stream = matches!(self.kernel.body, Body::Device(_))
@@ -127,7 +121,6 @@ impl Work for Launch {
         if on_stream { Placement::Stream(cost, None) } else { Placement::Worker }
     }
 
-    #[inline]
     fn submit(&self, cleared: Cleared<'_>, recorder: &mut Recorder<'_>) -> Result<()> {
         Ready::new(self, cleared).record(recorder)
     }

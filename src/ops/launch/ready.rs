@@ -40,7 +40,6 @@ pub(super) struct Ready<'a> {
 }
 
 impl<'a> Ready<'a> {
-    #[inline]
     pub(super) fn new(launch: &'a Launch, cleared: Cleared<'a>) -> Self {
         Self { launch, cleared, bindings: Cow::Borrowed(&launch.arguments.0) }
     }
@@ -95,7 +94,6 @@ impl<'a> Ready<'a> {
     }
 
     /// Starts one pass on a stream. Any stand-ins that it needs have been made.
-    #[inline]
     pub(super) fn record(&self, recorder: &mut Recorder<'_>) -> Result<()> {
         let Body::Device(function) = &self.launch.kernel.body else {
             return Err(Error::unsupported("a closure cannot go on a stream"));

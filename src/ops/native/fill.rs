@@ -19,13 +19,11 @@ const LARGEST_FILL: usize = 1 << 30;
 /// to start.
 const CACHED_SEED: usize = 8 << 20;
 
-#[inline]
 fn suits_a_driver(dst: Place, len: usize, period: usize, quirks: &Quirks) -> bool {
     let wraps = quirks.fills_wrap_at_2_gib && dst.base == 0 && dst.offset + len >= 1 << 31;
     !wraps && period.is_power_of_two() && (dst.address() | len) & (period - 1) == 0
 }
 
-#[inline]
 pub(in crate::ops) fn fill(
     recorder: &mut Recorder<'_>,
     dst: Region<'_>,

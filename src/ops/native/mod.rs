@@ -19,7 +19,6 @@ use crate::{
 
 impl Recorder<'_> {
     /// As [`Recorder::submit`], for a command that keeps within `regions`. Any other is a panic.
-    #[inline]
     pub(super) fn submit_on(
         &mut self,
         regions: &[Region<'_>],
@@ -38,12 +37,10 @@ pub(super) fn largest_chunk(window: &Window<'_>) -> usize {
 }
 
 /// Carries out a copy on a stream of its own, and waits for it.
-#[inline]
 pub(super) fn run(device: &Device, job: &RegionCopy<'_>) -> Result<()> {
     Recorder::run(&device.connection, |recorder| copy(recorder, device, job))
 }
 
-#[inline]
 pub(super) fn copy(
     recorder: &mut Recorder<'_>,
     device: &Device,
@@ -62,14 +59,12 @@ fn kernels_reach(device: &Device, ends: &[Location<'_>]) -> bool {
 }
 
 /// Whether neither the driver nor a kernel joins two ends on the device, so that the host must.
-#[inline]
 pub(super) fn goes_by_host(device: &Device, ends: [Location<'_>; 2]) -> bool {
     let [dst, src] = ends.map(|end| end.place_for(device).kind);
     dst != src && !device.connection.driver().copies(dst, src) && !kernels_reach(device, &ends)
 }
 
 /// A flat copy that does not overlap itself.
-#[inline]
 fn copy_run(
     recorder: &mut Recorder<'_>,
     device: &Device,

@@ -18,7 +18,6 @@ use crate::{
 const MAX_STRIPS: usize = 1 << 14;
 
 /// Whether the layout is a plain 2D rect that the driver's own call takes.
-#[inline]
 pub(in crate::ops) fn driver_takes_rows(
     ends: [Location<'_>; 2],
     device: &Device,

@@ -14,7 +14,6 @@ pub(in crate::ops) struct Bounce(Scratch);
 
 impl Bounce {
     /// Whether a shift by `gap` would take far more commands without one.
-    #[inline]
     pub(in crate::ops) fn is_needed(device: &Device, len: usize, gap: usize) -> bool {
         (1..len.min(device.tuning.smallest_bounce()).div_ceil(2)).contains(&gap)
     }
