@@ -33,10 +33,19 @@ impl Cuda {
                 Command::Await(fence) => {
                     cu!(cuStreamWaitEvent(stream, fence.downcast::<Event>().raw(), 0))
                 }
-                // With unified addresses, the driver knows what memory each end is.
-                Command::Copy { dst, src, len } => {
-                    cu!(cuMemcpyAsync(address(dst), address(src), len, stream))
-                }
+                // Left to choose, the driver may copy managed memory on the host, and block meanwhile.
+                Command::Copy { dst, src, len } => match (dst.kind, src.kind) {
+                    (Kind::Cuda | Kind::CudaManaged, Kind::Host | Kind::CudaPinned) => {
+                        cu!(cuMemcpyHtoDAsync_v2(address(dst), src.pointer(), len, stream))
+                    }
+                    (Kind::Host | Kind::CudaPinned, Kind::Cuda | Kind::CudaManaged) => {
+                        cu!(cuMemcpyDtoHAsync_v2(dst.pointer(), address(src), len, stream))
+                    }
+                    (Kind::Cuda | Kind::CudaManaged, Kind::Cuda | Kind::CudaManaged) => {
+                        cu!(cuMemcpyDtoDAsync_v2(address(dst), address(src), len, stream))
+                    }
+                    _ => cu!(cuMemcpyAsync(address(dst), address(src), len, stream)),
+                },
                 Command::CopyRows { dst, src, width, rows } => {
                     cu!(cuMemcpy2DAsync_v2(&rows_of(dst, src, width, rows), stream))
                 }
