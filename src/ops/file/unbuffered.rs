@@ -71,7 +71,7 @@ fn read_blocks(
 ) -> io::Result<usize> {
     #[expect(clippy::cast_possible_truncation, reason = "it is less than a block")]
     let lead = (position % block as u64) as usize;
-    let start = libc::off_t::try_from(position - lead as u64).map_err(|_| Errno::OVERFLOW)?;
+    let start = libc::off64_t::try_from(position - lead as u64).map_err(|_| Errno::OVERFLOW)?;
     let tail_len = (lead + buffer.len()).next_multiple_of(block) - body.len();
     let mut tail = bounce(tail_len, block)?;
     let tail = &mut tail.spare_capacity_mut()[..tail_len];
@@ -82,16 +82,18 @@ fn read_blocks(
     let (first, count) =
         if body.is_empty() { (vectors[1..].as_ptr(), 1) } else { (vectors.as_ptr(), 2) };
     // SAFETY: the call writes only within the vectors, which are borrowed exclusively.
-    let count = unsafe { libc::preadv(file.as_raw_fd(), first, count, start) };
+    let count = unsafe { libc::preadv64(file.as_raw_fd(), first, count, start) };
     let count = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
+    let count = count.saturating_sub(lead).min(buffer.len());
 
     let in_body = body.end.min(body.start + lead)..body.end;
     if in_body.start > 0 {
         buffer.copy_within(in_body.clone(), 0);
     }
-    let rest = &mut buffer[in_body.len()..];
+    // What the file lacked is old heap in the temporary buffer, and must not reach the user.
+    let rest = &mut buffer[in_body.len()..count.max(in_body.len())];
     rest.copy_from_slice(&tail[lead.saturating_sub(body.len())..][..rest.len()]);
-    Ok(count.saturating_sub(lead).min(buffer.len()))
+    Ok(count)
 }
 
 /// An unaligned write goes through the page cache. To read, patch and write whole blocks would

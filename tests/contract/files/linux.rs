@@ -8,7 +8,7 @@ use std::{
     thread,
 };
 
-use memdom::Domain;
+use memdom::{Domain, MemoryHandle};
 use rustix::{
     fs::{FlockOperation, OFlags, fcntl_getfl, fcntl_lock, fcntl_setfl},
     process::{Resource, Rlimit, getrlimit, setrlimit},
@@ -35,6 +35,9 @@ pub fn cases() -> Vec<Trial> {
         direct_stores_change_only_their_own_bytes,
         direct_stores_into_one_block_do_not_race,
         direct_shapes_need_no_alignment,
+    ));
+    trials.extend(cases!(those(|it| has_direct_io && *it == Domain::host()) =>
+        a_short_direct_load_writes_only_what_the_file_has,
     ));
     trials
 }
@@ -81,6 +84,22 @@ fn direct_loads_need_no_alignment(domain: &Domain) -> Outcome {
         }
     }
     assert!(fcntl_getfl(&file)?.contains(OFlags::DIRECT));
+    Ok(())
+}
+
+/// The destination is spoiled, but whoever else sees its memory must not find our heap there.
+fn a_short_direct_load_writes_only_what_the_file_has(domain: &Domain) -> Outcome {
+    let (data, mut model) = (noise(5000, 1), noise(5000, 2));
+    let (named, target) = (on_disk(&data)?, file_of(&model)?);
+    // SAFETY: nothing else changes the file.
+    let mut handle = MemoryHandle::from_owner(unsafe { memmap2::MmapMut::map_mut(&target) }?);
+    let (queue, stall) = stalled(domain)?;
+    let event = queue.load(&mut handle, 0, &direct(named.path(), false)?, 1..)?;
+    named.as_file().set_len(1001)?;
+    drop(stall);
+    fails!(event.wait(), Io);
+    model[..1000].copy_from_slice(&data[1..1001]);
+    assert_same(&contents(&target)?, &model);
     Ok(())
 }
 
