@@ -66,8 +66,10 @@ impl SharedScratch {
         }
         let payer = payer().ok_or_else(|| Error::out_of_memory("the staging memory is taken"))?;
         let [exporter, importer] = roles;
-        let (first, export) = exporter.export(0, len)?;
-        let second = importer.attach(0, &export)?;
+        let (first, second, export) = roles[payer].plain_scratch.while_reserved(len, || {
+            let (first, export) = exporter.export(0, len)?;
+            Ok((first, importer.attach(0, &export)?, export))
+        })?;
         let view = |role: usize, memory| {
             let counted = if role == payer { export.description.size } else { 0 };
             roles[role].plain_scratch.adopt(memory, len, counted)

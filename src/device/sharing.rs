@@ -47,8 +47,7 @@ impl Device {
             return Err(Error::too_large(len as u128, info.largest_allocation));
         }
         let allocate = || {
-            pool.check_room_for(len)?;
-            let (memory, export) = self.export(slot, len)?;
+            let (memory, export) = pool.while_reserved(len, || self.export(slot, len))?;
             let (zeroed, size) = (memory.zeroed, export.description.size);
             Ok((pool.adopt(memory, size, size)?, export, zeroed))
         };

@@ -78,12 +78,19 @@ impl Pool {
         })
     }
 
-    /// Fails unless the limit has room for `size` bytes more, once the cache has given way.
-    #[cfg(unix)]
-    pub(crate) fn check_room_for(&self, size: usize) -> Result<()> {
-        self.with(|accounts| self.check_room(accounts, size))
+    /// Counts `size` bytes against the limit while `allocate` gets them from a driver.
+    pub(crate) fn while_reserved<T>(
+        &self,
+        size: usize,
+        allocate: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        self.with(|accounts| self.check_room(accounts, size).map(|()| accounts.requested += size))?;
+        let outcome = allocate();
+        self.with(|accounts| accounts.requested -= size);
+        outcome
     }
 
+    /// Fails unless the limit has room for `size` bytes more, once the cache has given way.
     pub(super) fn check_room(&self, accounts: &mut Accounts, size: usize) -> Result<()> {
         let limit = self.limit();
         if limit == usize::MAX {
