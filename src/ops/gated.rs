@@ -74,7 +74,8 @@ impl<W: Work + 'static> Task for Gated<W> {
     }
 
     unsafe fn join(&self, group: &mut Option<Box<dyn JobGroup>>, has_company: bool) -> bool {
-        // SAFETY: the caller keeps the work in place for as long as the group uses it.
+        // SAFETY: the caller keeps the work in place for as long as the group uses it. A pipeline also
+        // keeps its first job's device, which each job that it admits holds too.
         let this: &'static Self = unsafe { &*std::ptr::from_ref(self) };
         let transfer = this.clear().ok().and_then(|it| this.0.pipelined(it, has_company));
         // Addresses do not show that a later job reads the file behind such memory.

@@ -46,6 +46,7 @@ impl Connection {
         &*self.driver
     }
 
+    #[cfg(any(test, feature = "testing"))]
     pub(crate) fn shared_driver(&self) -> Arc<dyn Driver> {
         self.driver.clone()
     }
