@@ -88,5 +88,6 @@ fn describe(library: Library, ordinal: i32) -> Result<Cuda> {
         longest_pitch,
         context: Default::default(),
         helpers: Default::default(),
+        spare_events: Default::default(),
     })
 }

@@ -38,6 +38,7 @@ pub(crate) struct Cuda {
     longest_pitch: usize,
     context: OnceCell<Context>,
     helpers: OnceLock<Option<Vec<usize>>>,
+    spare_events: event::Spares,
 }
 
 /// A `CUcontext` that lives as long as the process.

@@ -44,19 +44,10 @@ pub(super) fn copy_run(ends: [Region<'_>; 2]) {
 
 /// Copies on as many threads as that is worth.
 pub(super) fn copy(copy: &RegionCopy<'_>, tuning: &Tuning) {
-    let cost = copy.window().cost();
-    if cost < tuning.parallel_from || is_shift(copy) {
-        return copy_piece(copy, Stores::Cached);
+    match copy.window().cost() < tuning.parallel_from || is_shift(copy) {
+        true => copy_piece(copy, Stores::Cached),
+        false => copy_in_parallel(copy, stores_for_copy(copy, tuning), tuning),
     }
-    let (threads, stores) = (tuning.threads_for(cost), stores_for_copy(copy, tuning));
-    if threads == 1 {
-        copy_piece(copy, stores);
-        return copiers::note_job_end();
-    }
-    let piece = copy.window().piece(piece_for(cost, tuning), cost);
-    copiers::for_each_piece(threads, copy.len(), piece, |part| {
-        copy_piece(&copy.part(part), stores)
-    });
 }
 
 /// Whether the copy overlaps itself, so that its pieces cannot go in any order.
@@ -69,6 +60,20 @@ pub(super) fn stores_for_copy(copy: &RegionCopy<'_>, tuning: &Tuning) -> Stores 
     // A short run's first and last lines are read in any case, which is most of its cost.
     let has_long_runs = copy.window().mean_run() >= tuning.streaming_from.min(4096);
     if has_long_runs { stores_for(copy.len(), tuning) } else { Stores::Cached }
+}
+
+/// The ends must not overlap.
+pub(super) fn copy_in_parallel(copy: &RegionCopy<'_>, stores: Stores, tuning: &Tuning) {
+    let cost = copy.window().cost();
+    let (threads, piece) =
+        (tuning.threads_for(cost), copy.window().piece(piece_for(cost, tuning), cost));
+    if threads == 1 {
+        copy_piece(copy, stores);
+        return copiers::note_job_end();
+    }
+    copiers::for_each_piece(threads, copy.len(), piece, |part| {
+        copy_piece(&copy.part(part), stores)
+    });
 }
 
 /// Repeats `pattern` over the region, on this thread.

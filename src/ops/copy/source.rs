@@ -2,6 +2,7 @@
 
 use super::Transfer;
 use crate::{
+    cpu::Stores,
     layout::Role,
     ops::{
         Endpoint, direct,
@@ -28,8 +29,17 @@ impl Transfer<'_> {
     /// Copies a source in RAM to `room`, which is new and takes its place.
     fn replace_source(&mut self, room: Endpoint<'static>) {
         let (to, from) = (room.own_region(), self.ends[1].own_region());
-        let copy = RegionCopy::new([to, from], self.layout.whole().packing(Role::Dst));
-        direct::copy(&copy, self.tuning());
+        let (copy, tuning) =
+            (RegionCopy::new([to, from], self.layout.whole().packing(Role::Dst)), self.tuning());
+        // A card's driver overlaps its own copy with the link's. To make up for that, this one uses
+        // threads early, and keeps its lines out of the cache, where a copy engine reads slowly.
+        match !tuning.shares_ram && copy.len() / 2 >= tuning.small_up_to {
+            true if copy.window().cost() >= tuning.stage_from => {
+                direct::copy_in_parallel(&copy, Stores::Streaming, tuning);
+            }
+            true => direct::copy_piece(&copy, Stores::Streaming),
+            false => direct::copy_piece(&copy, Stores::Cached),
+        }
         self.layout.pack(Role::Src);
         self.ends[1] = room;
     }

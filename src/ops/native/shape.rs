@@ -52,9 +52,14 @@ pub(super) fn copy(
     // One launch is quicker than even two commands, unless it has much to fetch across the link.
     let is_one_launch = on_card || (is_small && !tuning.shares_ram && kernels_reach(device, &ends));
     if is_one_launch || (runs > tuning.few_runs && window.mean_run() < tuning.long_run) {
-        // Across the link, a kernel is slow only where it stores less than a line at a time.
-        let stores_short_runs = ends[0].is_resident() && window.mean_run() < 64;
-        let in_place = (is_small || !stores_short_runs) && kernels_reach(device, &ends);
+        // Across the link, a kernel loses nothing by storing whole lines, since nothing waits for
+        // them, nor by loading a narrow rect, whose rows it takes longer to place than to fetch.
+        let loses_nothing = match window.layout {
+            _ if ends[0].is_resident() => window.mean_run() >= 64,
+            Layout::Grid(grid) => grid.width <= 64,
+            _ => false,
+        };
+        let in_place = (is_small || loses_nothing) && kernels_reach(device, &ends);
         if !in_place && device.has_helpers() && copy_packed(recorder, device, copy)? {
             return Ok(());
         }
