@@ -27,17 +27,13 @@ impl Transfer<'_> {
     }
 
     /// Copies a source in RAM to `room`, which is new and takes its place.
-    fn replace_source(&mut self, room: Endpoint<'static>) {
+    fn replace_source(&mut self, room: Endpoint<'static>, is_queue_busy: impl FnOnce() -> bool) {
         let (to, from) = (room.own_region(), self.ends[1].own_region());
         let (copy, tuning) =
             (RegionCopy::new([to, from], self.layout.whole().packing(Role::Dst)), self.tuning());
-        // A card's driver overlaps its own copy with the link's. To make up for that, this one uses
-        // threads early, and keeps its lines out of the cache, where a copy engine reads slowly.
-        match !tuning.shares_ram && copy.len() / 2 >= tuning.small_up_to {
-            true if copy.window().cost() >= tuning.stage_from => {
-                direct::copy_in_parallel(&copy, Stores::Streaming, tuning);
-            }
-            true => direct::copy_piece(&copy, Stores::Streaming),
+        // Copiers speed up a series of writes to a card. A lone one is over before they wake.
+        match !tuning.shares_ram && copy.window().cost() >= tuning.stage_from && is_queue_busy() {
+            true => direct::copy_in_parallel(&copy, Stores::Streaming, tuning),
             false => direct::copy_piece(&copy, Stores::Cached),
         }
         self.layout.pack(Role::Src);
@@ -50,7 +46,7 @@ impl Transfer<'_> {
         if !(self.is_short_write_to_aperture() && timeline.is_idle())
             && let Some(room) = self.pinned_stand_in(&timeline.connection)
         {
-            self.replace_source(room);
+            self.replace_source(room, || !timeline.is_idle());
         }
     }
 
@@ -68,7 +64,7 @@ impl Transfer<'_> {
             return false;
         };
         room.backing = Backing::Ram { role: Role::Src, owner: room.owner() };
-        self.replace_source(room);
+        self.replace_source(room, || true);
         self.is_detached = true;
         true
     }
