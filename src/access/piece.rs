@@ -75,6 +75,7 @@ pub(crate) fn check_run(
 
 impl Piece {
     /// `alignment` is a power of two, and at least [`ALIGNMENT`].
+    #[inline]
     pub(crate) fn allocate(domain: &Domain, len: usize, alignment: usize) -> Result<Self> {
         let (device, info) = (domain.device(), domain.info());
         if len == 0 {
@@ -104,6 +105,7 @@ impl Piece {
         Ok(Self { allocation: Arc::new(allocation), offset: 0, len })
     }
 
+    #[inline]
     pub(crate) fn domain(&self) -> &Domain {
         &self.allocation.domain
     }
@@ -136,6 +138,7 @@ impl Piece {
 
 impl Domain {
     /// [`Piece::allocate`], with errors that name `operation`.
+    #[inline]
     pub(crate) fn allocate_as(
         &self,
         operation: &'static str,
@@ -148,6 +151,7 @@ impl Domain {
 }
 
 impl Drop for Piece {
+    #[inline]
     fn drop(&mut self) {
         self.allocation.drop_piece();
     }

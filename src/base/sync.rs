@@ -35,6 +35,7 @@ impl<T> Mutex<T> {
         Self(base::sync::Mutex::new(value))
     }
 
+    #[inline]
     pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -55,6 +56,7 @@ impl<T> ForkSafeMutex<T> {
         Self(Mutex::new(value))
     }
 
+    #[inline]
     pub(crate) fn lock(&self) -> ForkSafeGuard<'_, T> {
         ForkSafeGuard { _no_fork: NoFork::new(), guard: self.0.lock() }
     }
@@ -63,12 +65,14 @@ impl<T> ForkSafeMutex<T> {
 impl<T> Deref for ForkSafeGuard<'_, T> {
     type Target = T;
 
+    #[inline]
     fn deref(&self) -> &T {
         &self.guard
     }
 }
 
 impl<T> DerefMut for ForkSafeGuard<'_, T> {
+    #[inline]
     fn deref_mut(&mut self) -> &mut T {
         &mut self.guard
     }
@@ -82,6 +86,7 @@ pub(crate) struct Stripes<T>(Box<[CachePadded<Mutex<T>>; STRIPES]>);
 const STRIPES: usize = 31;
 
 impl<T> Stripes<T> {
+    #[inline]
     pub(crate) fn lock(&self, address: usize) -> MutexGuard<'_, T> {
         self.0[address % STRIPES].lock()
     }
@@ -113,6 +118,7 @@ impl Drop for Counted {
 pub(crate) const SHARDS: usize = 16;
 
 /// A number below [`SHARDS`] that stays with this thread. Threads get them in turn.
+#[inline]
 pub(crate) fn own_shard() -> usize {
     static THREADS: AtomicUsize = AtomicUsize::new(0);
     // No destructor, so this works while a thread's other locals are being dropped.

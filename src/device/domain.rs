@@ -43,6 +43,7 @@ impl Domain {
     }
 
     /// The kind of memory.
+    #[inline]
     pub fn kind(&self) -> Kind {
         self.info().kind
     }
@@ -58,14 +59,17 @@ impl Domain {
         self.slot().pool.set_plain(plain);
     }
 
+    #[inline]
     pub(crate) fn device(&self) -> &Device {
         &self.device
     }
 
+    #[inline]
     pub(crate) fn slot(&self) -> &Slot {
         &self.device.slots[self.slot]
     }
 
+    #[inline]
     pub(crate) fn info(&self) -> &KindInfo {
         &self.slot().info
     }

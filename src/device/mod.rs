@@ -74,6 +74,7 @@ pub(crate) enum DeviceRef {
 impl Deref for DeviceRef {
     type Target = Device;
 
+    #[inline]
     fn deref(&self) -> &Device {
         match self {
             DeviceRef::Discovered(device) => device,
@@ -131,10 +132,12 @@ impl Device {
         device
     }
 
+    #[inline]
     pub(crate) fn info(&self) -> &DeviceInfo {
         self.connection.info()
     }
 
+    #[inline]
     pub(crate) fn is(&self, other: &Device) -> bool {
         std::ptr::eq(self, other)
     }
@@ -144,6 +147,7 @@ impl Device {
     }
 
     /// Takes a block for a handle, making room if there is none.
+    #[inline]
     pub(crate) fn allocate(&self, slot: usize, len: usize) -> Result<Block> {
         let pool = &self.slots[slot].pool;
         match pool.take(len) {

@@ -42,6 +42,7 @@ impl Connection {
         }
     }
 
+    #[inline]
     pub(crate) fn driver(&self) -> &dyn Driver {
         &*self.driver
     }
@@ -51,15 +52,18 @@ impl Connection {
         self.driver.clone()
     }
 
+    #[inline]
     pub(crate) fn info(&self) -> &DeviceInfo {
         &self.info
     }
 
     /// Whether the driver may be called at all, if only to release something.
+    #[inline]
     pub(crate) fn is_loaded(&self) -> bool {
         self.generation.is_current() || self.info.is_host()
     }
 
+    #[inline]
     pub(crate) fn check(&self) -> Result<()> {
         if !self.is_loaded() {
             return self.generation.check();
@@ -73,6 +77,7 @@ impl Connection {
     }
 
     /// Passes on a driver's result, and remembers a fatal one.
+    #[inline]
     pub(crate) fn watch<T>(&self, result: Result<T>) -> Result<T> {
         result.map_err(|error| match error {
             Error::DeviceLost { .. } => self.lose(error),
@@ -108,6 +113,7 @@ impl Connection {
         self.abandoned.store(true, Ordering::Release);
     }
 
+    #[inline]
     pub(crate) fn is_abandoned(&self) -> bool {
         self.abandoned.load(Ordering::Acquire)
     }

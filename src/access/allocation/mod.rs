@@ -62,6 +62,7 @@ pub(crate) struct Allocation {
 
 impl Allocation {
     /// Has one piece. The `stale` bytes are yet to be zeroed.
+    #[inline]
     pub(super) fn new(
         domain: &Domain,
         block: Option<Block>,
@@ -122,11 +123,13 @@ impl Allocation {
             && !crate::base::process::is_traced()
     }
 
+    #[inline]
     pub(crate) fn is_split(&self) -> bool {
         self.pieces.load(Ordering::Acquire) > 1
     }
 
     /// Whether pieces that are otherwise independent must not be used at the same time.
+    #[inline]
     pub(crate) fn takes_turns(&self) -> bool {
         self.one_range && self.is_split()
     }
@@ -159,16 +162,19 @@ impl Allocation {
     }
 
     /// Each bit has a lock, which the caller holds.
+    #[inline]
     fn set_attention(&self, bit: u8, on: bool) {
         if (self.attention.load(Ordering::Relaxed) & bit != 0) != on {
             self.attention.fetch_xor(bit, Ordering::AcqRel);
         }
     }
 
+    #[inline]
     fn has_spoiled_ranges(&self) -> bool {
         self.attention.load(Ordering::Acquire) & SPOILED != 0
     }
 
+    #[inline]
     pub(super) fn check_unspoiled(&self, claim: &Claim<'_>) -> Result<()> {
         if self.has_spoiled_ranges() { self.records().spoiled.lock().check(claim) } else { Ok(()) }
     }
@@ -185,6 +191,7 @@ impl Allocation {
         self.spoil_claim(&Claim::new(self, range.clone(), Access::Overwrite), error);
     }
 
+    #[inline]
     pub(super) fn heal(&self, claim: &Claim<'_>) {
         if self.has_spoiled_ranges() {
             let mut spoiled = self.records().spoiled.lock();
@@ -203,6 +210,7 @@ impl Allocation {
     }
 
     /// Counts one piece less. After the last, the memory goes when the work on it has ended.
+    #[inline]
     pub(crate) fn drop_piece(&self) {
         // A sole piece has nobody to race with, and the count is not read again.
         if self.is_split() && self.pieces.fetch_sub(1, Ordering::AcqRel) > 1 {

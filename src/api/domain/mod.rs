@@ -22,6 +22,7 @@ impl Domain {
     ///
     /// Memory is recycled, and zeroed only where it is read before it is written, so a warm call
     /// costs the same at any size.
+    #[inline]
     pub fn create(&self, len: usize) -> Result<MemoryHandle> {
         self.create_as("create", len, ALIGNMENT)
     }
@@ -37,6 +38,7 @@ impl Domain {
         self.create_as("create_aligned", len, alignment.max(ALIGNMENT))
     }
 
+    #[inline]
     pub(crate) fn create_as(
         &self,
         operation: &'static str,

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+#[inline]
 fn step_bits(len: usize) -> u32 {
     ((len - 1) | 512).ilog2() - 3
 }
@@ -12,6 +13,7 @@ pub(super) fn round_up(len: usize) -> usize {
 }
 
 /// The number of the class of `len`, which is not zero.
+#[inline]
 pub(super) fn class_of(len: usize) -> usize {
     let bits = step_bits(len);
     (bits as usize - 6) * 8 + ((len - 1) >> bits)

@@ -73,6 +73,7 @@ struct Shared {
 
 impl Shared {
     /// Returns the block that this thread had parked before.
+    #[inline]
     fn park(&self, block: Option<Block>) -> Option<Block> {
         let slot = own_shard();
         if self.used_slots.load(Ordering::Relaxed) & 1 << slot == 0 {
@@ -125,6 +126,7 @@ impl Pool {
         }
     }
 
+    #[inline]
     fn shared(&self) -> &Shared {
         self.shared.get_or_init(Shared::default)
     }
@@ -134,6 +136,7 @@ impl Pool {
     }
 
     /// The unit of its slabs, if handles get ranges of them.
+    #[inline]
     fn page(&self) -> Option<usize> {
         self.page.filter(|_| !self.is_plain.load(Ordering::Relaxed))
     }
@@ -179,6 +182,7 @@ impl Pool {
     }
 
     /// Leaks the block if a lost device may still be using it. It then stays counted for good.
+    #[inline]
     fn unless_leaked(&self, block: Block) -> Option<Block> {
         if self.connection.is_abandoned() || leaks::contains(block.memory.place.id()) {
             std::mem::forget(block);
@@ -188,6 +192,7 @@ impl Pool {
     }
 
     /// Takes back a block, which is reused once its `work` has ended. Never blocks.
+    #[inline]
     pub(crate) fn give_back(self: &Arc<Self>, mut block: Block) {
         block.memory.zeroed = false;
         if !block.generation.is_current() {

@@ -24,6 +24,7 @@ struct Request {
 
 impl Pool {
     /// A block of at least `len` bytes, which is not zero. Never waits for work in flight.
+    #[inline]
     pub(crate) fn take(&self, len: usize) -> Result<Block> {
         let (size, page) = match self.page() {
             // Rounding, and the gaps in slabs, must not eat into a user's limit.
